@@ -3,7 +3,8 @@
 #![no_std]
 #![no_main]
 
-use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::helpers::generated::{bpf_redirect, bpf_xdp_load_bytes};
 use aya_ebpf::macros::{classifier, map, xdp};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
@@ -46,7 +47,7 @@ fn switch(ctx: XdpContext) -> u32 {
     }
     let [mac @ .., _, _] = start[0].to_ne_bytes();
     // SAFETY: nothing changes the map meanwhile.
-    match unsafe { PORTS.get(mac) } {
+    match unsafe { PORTS.get(&mac) } {
         // SAFETY: takes only numbers.
         Some(port) => unsafe { bpf_redirect(*port, 0) as u32 },
         None if counts(&start) => xdp_action::XDP_DROP,
@@ -75,7 +76,7 @@ fn reflect(ctx: TcContext) -> i32 {
         return TC_ACT_SHOT;
     }
     // SAFETY: the context is the program's own.
-    unsafe { bpf_redirect((*ctx.skb.skb).ifindex, 0) as i32 }
+    unsafe { bpf_redirect((*ctx.as_ptr().cast::<__sk_buff>()).ifindex, 0) as i32 }
 }
 
 /// Changes no checksum.

@@ -177,7 +177,7 @@ impl Agent {
         let life = self.known.view.lives.get(&NodeId::of(&self.node)).copied().unwrap_or(0);
         self.programmer.fill().into_iter().for_each(|fill| self.status.set_fill(fill));
         let (links, full_maps) = (self.uplinks.facts(&self.known.host), self.status.full_maps());
-        let facts = Facts { links, life, full_maps };
+        let facts = Facts { links, life, full_maps, ..Facts::default() };
         self.status.set_node(&facts, &self.known.view, is_hooked && self.programmer.is_synced());
         publish(&self.facts, facts);
 

@@ -1,9 +1,8 @@
 //! A blocking netlink socket to netfilter.
 
 use anyhow::Result;
+use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
-use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
-use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{Socket, SocketAddr};
 
 pub struct Netfilter(Socket);
@@ -23,7 +22,7 @@ pub fn request(
 
 impl Netfilter {
     pub fn open() -> Result<Self> {
-        let socket = Socket::new(NETLINK_NETFILTER)?;
+        let socket = Socket::new(libc::NETLINK_NETFILTER)?;
         socket.connect(&SocketAddr::new(0, 0))?;
         Ok(Self(socket))
     }

@@ -39,14 +39,19 @@ const CHECKS: Environment = Environment {
     flags: &[],
 };
 
-/// bpf-linker reads rustc's bitcode, so this follows the LLVM of `rust-toolchain.toml`.
+/// The compiler of the eBPF programs, with the source of `core`. It is older than the one for
+/// everything else, whose source and LLVM conda-forge does not have yet. It links with the
+/// machine's C compiler, so it needs none of its dependencies.
+const EBPF_RUST: Environment = Environment {
+    name: "ebpf-rust",
+    packages: &["rust=1.96.0", "rust-std-x86_64-unknown-linux-gnu=1.96.0", "rust-src=1.96.0"],
+    flags: &["--no-deps"],
+};
+
+/// bpf-linker reads that compiler's bitcode, so its LLVM must be no older than the compiler's.
 const LLVM: Environment = Environment { name: "llvm", packages: &["llvmdev=22.1.2"], flags: &[] };
 const BPF_LINKER_VERSION: &str = "0.13.0";
 const BPF_LINKER_FEATURE: &str = "llvm-22";
-
-/// The source of `core`, which is built for the eBPF target. Its dependency is a second compiler.
-const RUST_SRC: Environment =
-    Environment { name: "rust-src", packages: &["rust-src=1.95.0"], flags: &["--no-deps"] };
 
 /// Programs that come from the distribution, each with its Debian package.
 const SYSTEM_PROGRAMS: &[(&str, &str)] = &[
@@ -114,7 +119,7 @@ fn install(for_tests: bool) -> Result<()> {
     }
     // `cargo install` builds in a checkout of its own, and finds the second.
     for tools in [tools, cache.join("tools")] {
-        link(&RUST_SRC.install(&cache)?.join("lib/rustlib/src/rust"), &tools.join("rust-src"))?;
+        link(&EBPF_RUST.install(&cache)?, &tools.join("ebpf-rust"))?;
         link(&install_bpf_linker(&cache)?, &tools.join("bin/bpf-linker"))?;
     }
     Ok(())

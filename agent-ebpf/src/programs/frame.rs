@@ -5,6 +5,7 @@ use core::ffi::c_void;
 use core::mem::{MaybeUninit, offset_of};
 use core::ptr;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_F_ADJ_ROOM_DECAP_L3_IPV4, BPF_F_ADJ_ROOM_DECAP_L3_IPV6,
@@ -255,7 +256,7 @@ impl Mark {
 impl Skb {
     #[inline(always)]
     pub fn new(ctx: &TcContext) -> Self {
-        Self(ctx.skb.skb)
+        Self(ctx.as_ptr().cast())
     }
 }
 

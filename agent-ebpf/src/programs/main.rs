@@ -11,7 +11,6 @@
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
-#![expect(clippy::needless_borrows_for_generic_args, reason = "a copy costs scarce stack")]
 
 mod affinity;
 mod bfd;

@@ -117,7 +117,9 @@ impl Hop {
         // SAFETY: the context is the program's own, and `query` has that size.
         let result = unsafe { helpers::bpf_fib_lookup(frame.context(), &raw mut query, size, 0) };
         self.link = query.ifindex;
-        self.macs = Macs { dst: Mac::new(query.dmac), src: Mac::new(query.smac) };
+        // SAFETY: the union's members are all numbers.
+        let macs = unsafe { query.__bindgen_anon_6.__bindgen_anon_2 };
+        self.macs = Macs { dst: Mac::new(macs.dmac), src: Mac::new(macs.smac) };
         // SAFETY: both of the union's members are a number of this size.
         self.mtu = unsafe { query.__bindgen_anon_1.mtu_result };
         match result as u32 {

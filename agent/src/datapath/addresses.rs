@@ -61,6 +61,6 @@ impl Addresses {
 
     fn write_word(&mut self, word: u32) -> Result<()> {
         let bits = self.sharers.range((word, 0)..(word + 1, 0)).map(|((_, bit), _)| 1 << bit);
-        Ok(self.sieve.set(word, bits.sum::<u64>(), 0)?)
+        Ok(self.sieve.set(word, &bits.sum::<u64>(), 0)?)
     }
 }

@@ -48,7 +48,7 @@ impl Counters {
         if is_new || ![0, now].contains(&before) {
             self.reset(slot)?;
         }
-        Ok(if before == now { Ok(()) } else { self.claims.set(slot, now, 0) }?)
+        Ok(if before == now { Ok(()) } else { self.claims.set(slot, &now, 0) }?)
     }
 
     fn reset(&mut self, slot: u32) -> Result<()> {
@@ -56,7 +56,7 @@ impl Counters {
             let zeros = vec![Traffic::default(); super::possible_cpus()?];
             self.traffic.set(slot, PerCpuValues::try_from(zeros)?, 0)?;
         }
-        Ok(self.shared.set(slot, Traffic::default(), 0)?)
+        Ok(self.shared.set(slot, &Traffic::default(), 0)?)
     }
 
     pub fn drops(&self, reason: DropReason) -> Result<u64> {

@@ -27,7 +27,7 @@ impl Frontends {
     pub fn adopt(programs: &mut Ebpf, public: impl Fn(&Ip) -> Option<Public>) -> Result<Self> {
         let mut index: Array<_, _> = take_map(programs, "QUICK_INDEX")?;
         // The last agent may have stopped between a page and its copy.
-        (0..index.len()).try_for_each(|piece| index.set(piece, Places::default(), 0))?;
+        (0..index.len()).try_for_each(|piece| index.set(piece, &Places::default(), 0))?;
         let copies: Array<_, _> = take_map(programs, "QUICK_PORTS")?;
         let mut this = Self {
             pages: Mirror::adopt(programs, "FRONTENDS")?,
@@ -72,11 +72,11 @@ impl Frontends {
         let room = wanted.and_then(|(_, counters)| Some((self.slots.assign(place)?, counters)));
         if let Some((slot, counters)) = room {
             let frontend = self.pages.entries()[&key];
-            self.copies.set(slot, QuickPort { key, counters, frontend }, 0)?;
+            self.copies.set(slot, &QuickPort { key, counters, frontend }, 0)?;
             self.occupants.insert(place, (key, counters));
         }
         let mut piece = self.index.get(&(place / PLACES), 0)?;
         piece[(place % PLACES) as usize] = room.map_or(NO_SLOT, |(slot, _)| slot).try_into()?;
-        Ok(self.index.set(place / PLACES, piece, 0)?)
+        Ok(self.index.set(place / PLACES, &piece, 0)?)
     }
 }

@@ -4,13 +4,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::links::{FdLink, PinnedLink};
-use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
+use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttach, TcHandle};
 use aya::programs::{Link as _, LinkOrder, TcAttachType, XdpMode};
 use aya::util::KernelVersion;
 
@@ -58,20 +57,20 @@ impl Hooks {
         stale.try_for_each(|(link, program)| self.unpin(link, &program))
     }
 
-    pub fn attach_to_pod(&mut self, index: u32, name: &str, both_ways: bool) -> Result<()> {
+    pub fn attach_to_pod(&mut self, index: u32, both_ways: bool) -> Result<()> {
         if both_ways {
-            self.attach_tc((index, name), TC_TO_POD, TcAttachType::Egress)?;
+            self.attach_tc(index, TC_TO_POD, TcAttachType::Egress)?;
         } else {
             self.unpin(index, TC_TO_POD)?;
         }
-        self.attach_tc((index, name), TC_FROM_POD, TcAttachType::Ingress)
+        self.attach_tc(index, TC_FROM_POD, TcAttachType::Ingress)
     }
 
     /// `no_xdp` is a reason not to try XDP. With `tc_too`, TC runs behind it, for the packets
     /// that must leave by another link or take a shortcut, and for a bond's ARP and NDP.
     pub fn attach(&mut self, link: &Link, no_xdp: Option<&str>, tc_too: bool) -> Result<Hook> {
         // Egress first, so that no packet is delivered whose reply would not be translated.
-        self.attach_tc((link.index, &link.name), TC_EGRESS, TcAttachType::Egress)?;
+        self.attach_tc(link.index, TC_EGRESS, TcAttachType::Egress)?;
         let hook = match no_xdp.map_or_else(|| self.attach_xdp(link).err(), |why| Some(why.into()))
         {
             None => Hook::Xdp,
@@ -80,7 +79,7 @@ impl Hooks {
         if hook == Hook::Xdp && !tc_too {
             self.unpin(link.index, TC_INGRESS)?;
         } else {
-            self.attach_tc((link.index, &link.name), TC_INGRESS, TcAttachType::Ingress)?;
+            self.attach_tc(link.index, TC_INGRESS, TcAttachType::Ingress)?;
         }
         if hook != Hook::Xdp {
             self.unpin(link.index, XDP_INGRESS)?;
@@ -102,7 +101,7 @@ impl Hooks {
             if let Ok(id) = swapped {
                 return keep_pinned(program.take_link(id)?.try_into()?);
             }
-            let id = program.attach_to_if_index(link.index, XdpMode::Driver)?;
+            let id = program.attach(link.index, XdpMode::Driver)?;
             replace_pin(program.take_link(id)?.try_into()?, &pin)
         };
         attach().map_err(|error| {
@@ -117,13 +116,8 @@ impl Hooks {
         })
     }
 
-    fn attach_tc(
-        &mut self,
-        (index, link): (u32, &str),
-        name: &'static str,
-        side: TcAttachType,
-    ) -> Result<()> {
-        let pin = self.pin(index, name);
+    fn attach_tc(&mut self, link: u32, name: &'static str, side: TcAttachType) -> Result<()> {
+        let pin = self.pin(link, name);
         let program = classifier(&mut self.programs, name)?;
         if KernelVersion::current()? < KernelVersion::new(6, 6, 0) {
             fs::create_dir_all(&pin)?;
@@ -132,7 +126,7 @@ impl Hooks {
             let id = program.attach_to_link(filter(link, side)?).or_else(|_| {
                 let options =
                     NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
-                program.attach_with_options(link, side, TcAttachOptions::Netlink(options))
+                program.attach(link, TcAttach::Netlink { parent: side.into(), options })
             });
             let filter = program.take_link(id.with_context(|| format!("cannot attach {name}"))?)?;
             // Dropping it would detach it.
@@ -145,7 +139,7 @@ impl Hooks {
         }
         // First, as another program may end the chain. Ours lets it go on.
         let id = program
-            .attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))
+            .attach(link, TcAttach::Tcx { attach_type: side, order: LinkOrder::first() })
             .with_context(|| format!("cannot attach {name}"))?;
         replace_pin(program.take_link(id)?.try_into()?, &pin)
     }
@@ -179,22 +173,20 @@ fn pins(directory: &Path) -> Result<Vec<(u32, String)>> {
 
 fn unpin(directory: &Path, index: u32, program: &str) -> Result<()> {
     let pin = directory.join(format!("{index}-{program}"));
-    if pin.is_dir()
-        && let Ok(link) = rustix::net::netdevice::index_to_name(UnixDatagram::unbound()?, index)
-    {
+    if pin.is_dir() {
         let side = if [TC_EGRESS, TC_TO_POD].contains(&program) {
             TcAttachType::Egress
         } else {
             TcAttachType::Ingress
         };
-        // It fails if someone else has removed it.
-        let _ = filter(&link, side)?.detach();
+        // It fails if the link is gone, or someone else has removed the filter.
+        let _ = filter(index, side)?.detach();
     }
     files::remove(&pin)
 }
 
-fn filter(link: &str, side: TcAttachType) -> Result<SchedClassifierLink> {
-    Ok(SchedClassifierLink::attached(link, side, FILTER_PRIORITY, FILTER_HANDLE, None)?)
+fn filter(link: u32, side: TcAttachType) -> Result<SchedClassifierLink> {
+    Ok(SchedClassifierLink::attached(link, side.into(), FILTER_PRIORITY, FILTER_HANDLE, None)?)
 }
 
 fn pinned(pin: &Path) -> Result<FdLink> {

@@ -32,7 +32,7 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
 
     pub fn put(&mut self, key: K, value: V) -> Result<()> {
         if self.entries.get(&key) != Some(&value) {
-            self.map.insert(key, value, 0).with_context(|| {
+            self.map.insert(&key, &value, 0).with_context(|| {
                 let (name, used) = (self.name, self.entries.len());
                 format!("the map {name} took no more than {used} entries; raise agent.maxAddresses")
             })?;

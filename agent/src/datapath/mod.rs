@@ -64,8 +64,7 @@ impl Datapath {
         })?;
         let log_level = if debug_log { aya_log::Level::Debug as u8 } else { 0 };
         let mut loader = EbpfLoader::new();
-        // The programs use no kernel structures, so they need none of the kernel's BTF.
-        loader.btf(None).default_map_pin_directory(&maps);
+        loader.default_map_pin_directory(&maps);
         loader.override_global(aya_log::LEVEL, &log_level, true);
         // A flooded address then takes a sixteenth of the table each second.
         let allowance = limits.evictable_entries() / 32;
@@ -150,7 +149,7 @@ pub fn remove(pin_dir: &Path) -> Result<()> {
 }
 
 fn possible_cpus() -> Result<usize> {
-    Ok(aya::util::nr_cpus().map_err(|(_, error)| error)?)
+    Ok(aya::util::nr_cpus().map_err(|(_, error)| error)?.get() as usize)
 }
 
 /// The programs' clock.

@@ -75,7 +75,7 @@ impl Peers {
         let id = NodeId(peer.id);
         let slot = self.slots.assign(id).context("the cluster has too many nodes")?;
         if self.written.get(&id) != Some(&peer) {
-            self.peers.set(slot, peer, 0)?;
+            self.peers.set(slot, &peer, 0)?;
             self.written.insert(id, peer);
         }
         Ok(NodeSlot(slot as u16))
@@ -84,7 +84,7 @@ impl Peers {
     pub fn remove(&mut self, id: NodeId) -> Result<()> {
         self.written.remove(&id);
         let Some(slot) = self.slots.release(&id) else { return Ok(()) };
-        Ok(self.peers.set(slot, Peer::zeroed(), 0)?)
+        Ok(self.peers.set(slot, &Peer::zeroed(), 0)?)
     }
 
     pub fn this_node(&self) -> &ThisNode {
@@ -95,7 +95,7 @@ impl Peers {
         let mut this = self.written_this;
         change(&mut this);
         if this != self.written_this {
-            self.this.set(0, this, 0)?;
+            self.this.set(0, &this, 0)?;
             self.written_this = this;
         }
         Ok(())

@@ -68,12 +68,12 @@ impl Sweeper {
         for (counters, established) in &left {
             let _ = self.usage.set(
                 *counters,
-                Usage { established: *established, ..Usage::zeroed() },
+                &Usage { established: *established, ..Usage::zeroed() },
                 0,
             );
         }
         let total: u32 = left.values().sum();
-        let _ = self.total.set(0, total, 0);
+        let _ = self.total.set(0, &total, 0);
         self.in_use =
             left.into_iter().filter(|(_, flows)| *flows > 0).map(|(slot, _)| slot).collect();
         Ok(total)

@@ -66,7 +66,7 @@ impl Shortcuts {
             let key: Tuple = bytemuck::pod_read_unaligned(&item);
             let opened = tracking.relax(&key).and_then(|()| {
                 let shortcut = Shortcut { is_open: 1, ..self.shortcuts.get(&key, 0)? };
-                Ok(self.shortcuts.insert(key, shortcut, IF_IT_EXISTS)?)
+                Ok(self.shortcuts.insert(&key, &shortcut, IF_IT_EXISTS)?)
             });
             if let Err(error) = opened {
                 tracing::debug!(?key, "the flow stays on the long way: {error:#}");

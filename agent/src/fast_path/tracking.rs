@@ -4,12 +4,12 @@ use std::fs;
 
 use anyhow::Result;
 use lodestone_ebpf::Tuple;
+use netlink_packet_core::NLM_F_ACK;
 use netlink_packet_netfilter::conntrack::{
     self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
     TCPFlags,
 };
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, NetfilterProtoFamily};
-use rtnetlink::packet_core::NLM_F_ACK;
 
 use crate::netfilter::{Netfilter, request};
 

@@ -15,10 +15,10 @@ use netlink_packet_route::link::{
 };
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteVia,
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHopAttribute, RouteVia,
 };
 use rtnetlink::packet_core::NetlinkPayload;
-use rtnetlink::{Handle, MulticastGroup, RouteMessageBuilder};
+use rtnetlink::{Handle, MulticastGroup};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -47,8 +47,8 @@ async fn follow_until_overrun(published: &watch::Sender<Host>) -> Result<()> {
     let mut batches = events.ready_chunks(1024);
     while let Some(batch) = batches.next().await {
         let mut routes_changed = false;
-        for (message, _) in batch {
-            match message.payload {
+        for received in batch {
+            match received?.0.payload {
                 NetlinkPayload::InnerMessage(event) => routes_changed |= apply(&mut host, event),
                 NetlinkPayload::Overrun(_) => bail!("the kernel dropped events"),
                 _ => {}
@@ -72,9 +72,9 @@ pub async fn read_once() -> Result<Host> {
 
 async fn read(handle: &Handle) -> Result<Host> {
     // One at a time: a socket runs only one dump.
-    let links: Vec<_> = handle.link().get().execute().try_collect().await?;
-    let addresses: Vec<_> = handle.address().get().execute().try_collect().await?;
-    let neighbours: Vec<_> = handle.neighbours().get().execute().try_collect().await?;
+    let links: Vec<_> = handle.link().dump().execute().try_collect().await?;
+    let addresses: Vec<_> = handle.address().dump().execute().try_collect().await?;
+    let neighbours: Vec<_> = handle.neighbour().dump().execute().try_collect().await?;
     let events = (links.into_iter().map(Event::NewLink))
         .chain(addresses.into_iter().map(Event::NewAddress))
         .chain(neighbours.into_iter().map(Event::NewNeighbour));
@@ -91,8 +91,7 @@ async fn read_gateways(handle: &Handle, host: &mut Host) -> Result<()> {
     for link in host.links.values_mut() {
         (link.gateways, link.side_gateways) = Default::default();
     }
-    let every_family = RouteMessageBuilder::<IpAddr>::new().build();
-    let mut routes = std::pin::pin!(handle.route().get(every_family).execute());
+    let mut routes = std::pin::pin!(handle.route().dump().execute());
     while let Some(route) = routes.try_next().await? {
         for (index, gateway) in default_gateways(&route) {
             if let Some(link) = host.links.get_mut(&index) {
@@ -211,27 +210,39 @@ fn is_default(route: &RouteMessage) -> bool {
 }
 
 fn default_gateways(route: &RouteMessage) -> Vec<(u32, IpAddr)> {
-    let gateway = |attributes: &[RouteAttribute]| {
-        attributes.iter().find_map(|attribute| match attribute {
-            RouteAttribute::Gateway(RouteAddress::Inet(ip))
-            | RouteAttribute::Via(RouteVia::Inet(ip)) => Some(IpAddr::from(*ip)),
-            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
-            | RouteAttribute::Via(RouteVia::Inet6(ip)) => Some(IpAddr::from(*ip)),
-            _ => None,
-        })
+    let hops = next_hops(route).into_iter().filter(|_| is_default(route));
+    hops.filter_map(|(link, gateway)| Some((link, gateway?))).collect()
+}
+
+/// Each link of a route, and the gateway there.
+fn next_hops(route: &RouteMessage) -> Vec<(u32, Option<IpAddr>)> {
+    let address = |address: &RouteAddress| match address {
+        RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
+        RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
+        _ => None,
     };
-    let mut found = Vec::new();
-    for attribute in route.attributes.iter().filter(|_| is_default(route)) {
+    let via = |via: &RouteVia| match via {
+        RouteVia::Inet(ip) => Some(IpAddr::from(*ip)),
+        RouteVia::Inet6(ip) => Some(IpAddr::from(*ip)),
+        _ => None,
+    };
+    let (mut link, mut gateway, mut hops) = (None, None, Vec::new());
+    for attribute in &route.attributes {
         match attribute {
-            RouteAttribute::Oif(index) => {
-                found.extend(Some(*index).zip(gateway(&route.attributes)))
-            }
-            RouteAttribute::MultiPath(hops) => found.extend(
-                hops.iter()
-                    .filter_map(|hop| Some((hop.interface_index, gateway(&hop.attributes)?))),
-            ),
+            RouteAttribute::Oif(index) => link = Some(*index),
+            RouteAttribute::Gateway(ip) => gateway = address(ip),
+            RouteAttribute::Via(ip) => gateway = via(ip),
+            RouteAttribute::MultiPath(paths) => hops.extend(paths.iter().map(|path| {
+                let gateway = path.attributes.iter().find_map(|attribute| match attribute {
+                    RouteNextHopAttribute::Gateway(ip) => address(ip),
+                    RouteNextHopAttribute::Via(ip) => via(ip),
+                    _ => None,
+                });
+                (path.interface_index, gateway)
+            })),
             _ => {}
         }
     }
-    found
+    hops.extend(link.map(|link| (link, gateway)));
+    hops
 }

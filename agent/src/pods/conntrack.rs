@@ -7,9 +7,9 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla};
 use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, Tuple};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, NetfilterProtoFamily};
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla};
 
 use super::nftables::LABEL;
 use crate::netfilter::{Netfilter, request};

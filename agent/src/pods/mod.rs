@@ -169,7 +169,7 @@ impl Pods {
             let both_ways =
                 programmer.has_fast_path() || programmer.is_gateway(*link, &sandbox.pod.uid);
             if self.hooked.get(link) != Some(&both_ways) {
-                match hooks.attach_to_pod(*link, &sandbox.link_name, both_ways) {
+                match hooks.attach_to_pod(*link, both_ways) {
                     Ok(()) => drop(self.hooked.insert(*link, both_ways)),
                     // Most likely the pod has just gone.
                     Err(error) => tracing::debug!(pod = sandbox.pod.name, "{error:#}"),

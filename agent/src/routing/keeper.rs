@@ -72,7 +72,7 @@ impl Keeper {
             source_port: Port::new(kept.source_port),
             unused: 0,
         };
-        Ok(lock(&self.map).insert(kept.ours.my_discriminator, session, 0)?)
+        Ok(lock(&self.map).insert(&kept.ours.my_discriminator, &session, 0)?)
     }
 
     pub(super) fn release(&self, discriminator: u32) {

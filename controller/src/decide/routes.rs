@@ -91,6 +91,7 @@ pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
         }
         let sources = route.service.source_ranges(family);
         proto::Port {
+            delegated: false,
             protocol: port.protocol.into(),
             port: port.number.into(),
             endpoints,

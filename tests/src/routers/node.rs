@@ -41,13 +41,13 @@ impl Node {
             Hook::Xdp => {
                 let program = datapath::xdp(&mut opened.programs)?;
                 program.load()?;
-                program.attach("eth0", XdpMode::Driver)?;
+                program.attach(c"eth0", XdpMode::Driver)?;
             }
             Hook::Tc => {
-                tc::qdisc_add_clsact("eth0")?;
+                tc::qdisc_add_clsact(c"eth0")?;
                 let program = datapath::classifier(&mut opened.programs, TC_INGRESS)?;
                 program.load()?;
-                program.attach("eth0", TcAttachType::Ingress)?;
+                program.attach(c"eth0", TcAttachType::Ingress)?;
             }
         }
         let addresses = ["192.0.2.11/24", "2001:db8::11/64"].iter().filter(|_| cable.is_numbered);

@@ -39,7 +39,7 @@ fn the_agent_follows_its_uplink_through_every_change() {
             .unwrap();
     let passes_all: &mut Xdp = foreign.program_mut("pass").unwrap().try_into().unwrap();
     passes_all.load().unwrap();
-    site.node.within(|| passes_all.attach("eth1", XdpMode::Driver)).unwrap();
+    site.node.within(|| passes_all.attach(c"eth1", XdpMode::Driver)).unwrap();
     site.address("eth1", "eth1");
     assert_eq!(site.until_hooked("eth1", Hook::Tc), "another XDP program is attached");
     site.until_served(1400);

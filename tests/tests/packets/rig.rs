@@ -205,7 +205,7 @@ impl Node {
     /// carry a mark from one program to the next. Returns the link that it reaches, and the packet.
     pub fn forward(&mut self, pod: u8, frame: &[u8]) -> Result<(u32, Vec<u8>), DropReason> {
         if self.taps.is_none() {
-            let mut attach = |program, link: &str, side| {
+            let mut attach = |program, link: u32, side| {
                 let program = datapath::classifier(&mut self.programs, program).unwrap();
                 // An earlier node's stays while a child that another test is starting has its link.
                 let others =
@@ -216,9 +216,9 @@ impl Node {
                 let id = program.attach(link, side).unwrap();
                 self.attached.push(program.take_link(id).unwrap());
             };
-            attach(datapath::TC_EGRESS, "eth0", TcAttachType::Egress);
+            attach(datapath::TC_EGRESS, UPLINK, TcAttachType::Egress);
             PODS.iter().for_each(|pod| {
-                attach(datapath::TC_FROM_POD, &format!("pod{pod}"), TcAttachType::Ingress)
+                attach(datapath::TC_FROM_POD, pod_link(*pod), TcAttachType::Ingress)
             });
             self.taps = Some((
                 Sender::new().unwrap(),

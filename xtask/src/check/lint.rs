@@ -1,5 +1,8 @@
 //! The formatter and the linters.
 
+#[path = "../../../agent-ebpf/compile.rs"]
+mod ebpf;
+
 use std::env::consts::ARCH;
 use std::ffi::OsStr;
 use std::process::Command;
@@ -53,13 +56,8 @@ fn lint_chart() -> Result<()> {
 
 /// The programs compile only for their own target, whose `core` must be built from source.
 fn lint_ebpf() -> Result<()> {
-    cargo::command("clippy")
-        .args(["--package=lodestone-ebpf", "--features=programs", "--bins"])
-        .args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--", "-Dwarnings"])
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", workspace::tools().join("rust-src/library"))
-        .env("RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{ARCH}\""))
-        // Build scripts that watch RUSTC_BOOTSTRAP would otherwise make the next host build start over.
-        .env("CARGO_TARGET_DIR", workspace::root().join("target/ebpf-lint"))
+    ebpf::cargo("clippy", &workspace::tools(), ARCH)
+        .current_dir(workspace::root())
+        .args(["--bins", "--target-dir=target/ebpf-lint", "--", "-Dwarnings"])
         .run()
 }

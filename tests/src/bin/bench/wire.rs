@@ -5,6 +5,7 @@
 //!       count, or on to another node ◀─ XDP switch, on a thread of its own ◀─┘
 //! ```
 
+use std::ffi::CString;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -54,12 +55,14 @@ impl Wire {
         let mut ports: HashMap<_, [u8; 6], u32> =
             HashMap::try_from(programs.map_mut("PORTS").context("PORTS")?)?;
         for &node in nodes {
-            ports.insert(mac(node), index(&node.to_string())?, 0)?;
+            ports.insert(&mac(node), &index(&node.to_string())?, 0)?;
         }
         let switch: &mut Xdp = programs.program_mut("switch").context("switch")?.try_into()?;
         switch.load()?;
         for link in nodes.iter().map(Host::to_string).chain(["feeder".into()]) {
-            Host::Switch.within(|| switch.attach(&link, XdpMode::Driver))??;
+            Host::Switch.within(|| {
+                switch.attach(&CString::new(&*link).expect("a name has no NUL"), XdpMode::Driver)
+            })??;
         }
         let uplink = |node: &Host| Ok((*node, Threads::start(*node, "eth0")?));
         let port = |node: &Host| Threads::start(Host::Switch, &node.to_string());
@@ -137,7 +140,7 @@ pub fn pass_all_in_xdp(node: Host) -> Result<Ebpf> {
     let mut programs = load_rig()?;
     let pass: &mut Xdp = programs.program_mut("pass").context("pass")?.try_into()?;
     pass.load()?;
-    node.within(|| pass.attach("eth0", XdpMode::Driver))??;
+    node.within(|| pass.attach(c"eth0", XdpMode::Driver))??;
     Ok(programs)
 }
 
@@ -153,12 +156,12 @@ fn attach_to_ingress(
     let program: &mut SchedClassifier = programs.program_mut(name).context(name)?.try_into()?;
     program.load()?;
     for place in places {
-        place.within(|| program.attach("eth0", TcAttachType::Ingress))??;
+        place.within(|| program.attach(c"eth0", TcAttachType::Ingress))??;
     }
     Ok(())
 }
 
 fn set_pattern(programs: &mut Ebpf, pattern: &Pattern) -> Result<()> {
     Ok(Array::<_, Pattern>::try_from(programs.map_mut("EXPECTED").context("EXPECTED")?)?
-        .set(0, *pattern, 0)?)
+        .set(0, pattern, 0)?)
 }
