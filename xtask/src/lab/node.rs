@@ -15,7 +15,8 @@ use crate::process::{Run, wait_until};
 use crate::workspace;
 
 /// The directories that are on a node's own disk.
-const ON_DISK: [&str; 4] = ["/etc/cni", "/opt/cni", "/var/lib/cni", "/var/lib/lodestone"];
+const ON_DISK: [&str; 6] =
+    ["/etc/cni", "/etc/nri", "/opt/cni", "/opt/nri", "/var/lib/cni", "/var/lib/lodestone"];
 
 /// Directories that each node covers with its own. The machine sees them empty.
 pub(super) fn mount_points() -> impl Iterator<Item = &'static str> {
