@@ -91,9 +91,15 @@ impl Board {
             let text = listed.then(|| network.to_string());
             self.set(Name::Network(network), text, |update| &mut update.internal_networks);
         }
-        for (namespace, listed) in changes.guarded {
-            let name = Name::Guarded(namespace.clone());
-            self.set(name, listed.then_some(namespace), |update| &mut update.guarded_namespaces);
+        for (namespace, selectors) in changes.guarded {
+            // They are one entry, so that no message has the namespace without its selectors.
+            let encoded = selectors.map(|selectors| {
+                encode(|update| {
+                    update.guarded_namespaces.push(namespace.clone());
+                    update.selectors.push(selectors);
+                })
+            });
+            self.store(Name::Guarded(namespace), encoded);
         }
         for (name, peer) in changes.peers {
             let nodes = peer.as_ref().map(|peer| peer.nodes.clone());
@@ -118,11 +124,14 @@ impl Board {
         value: Option<T>,
         list: fn(&mut Update) -> &mut Vec<T>,
     ) -> &mut Entry {
+        self.store(name, value.map(|value| encode(|update| list(update).push(value))))
+    }
+
+    fn store(&mut self, name: Name, encoded: Option<Bytes>) -> &mut Entry {
         self.erase(&name);
-        if value.is_none() {
+        if encoded.is_none() {
             self.removals.insert((self.revision, name.clone()));
         }
-        let encoded = value.map(|value| encode(|update| list(update).push(value)));
         self.revisions.insert(name.clone(), self.revision);
         let entries = self.log.entry(self.revision).or_default();
         entries.entry(name).or_insert(Entry { encoded, only_for: None })
@@ -178,7 +187,7 @@ impl Board {
 mod tests {
     use std::net::Ipv4Addr;
 
-    use lodestone_proto::agent::{Address, Peer, Pod};
+    use lodestone_proto::agent::{Address, Peer, Pod, Selector, Selectors};
 
     use super::*;
 
@@ -231,6 +240,24 @@ mod tests {
         assert_eq!(listed.iter().map(|pod| &pod.uid).collect::<Vec<_>>(), ["on-node2"]);
         board.apply(Changes { revision: 2, pods: pods(false), ..Changes::default() });
         assert_eq!(told(&board, 1, "node1").next().unwrap().removed_pods, ["on-node1"]);
+    }
+
+    #[test]
+    fn a_guarded_namespace_comes_with_its_selectors() {
+        let mut board = Board::new(1, vec![]);
+        let selectors = |count| Selectors {
+            namespace: "shop".into(),
+            selectors: vec![Selector::default(); count],
+        };
+        for (revision, count) in [(1, 0), (2, 1)] {
+            let guarded = vec![("shop".into(), Some(selectors(count)))];
+            board.apply(Changes { revision, guarded, ..Changes::default() });
+        }
+        for sent in [0, 1] {
+            let update = told(&board, sent, "node1").next().unwrap();
+            assert_eq!(update.guarded_namespaces, ["shop"]);
+            assert_eq!(update.selectors, [selectors(1)]);
+        }
     }
 
     #[test]

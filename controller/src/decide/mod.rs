@@ -22,6 +22,7 @@ pub mod plan;
 pub mod pod;
 pub mod public_ip;
 mod routes;
+pub mod selectors;
 pub mod service;
 mod speakers;
 mod workload;

@@ -58,10 +58,10 @@ pub struct Changes {
     pub addresses: Vec<(IpAddr, Option<Arc<proto::Address>>)>,
     pub peers: Vec<(String, Option<Arc<proto::Peer>>)>,
     pub policies: Vec<(String, Option<Arc<proto::RoutePolicy>>)>,
+    pub guarded: Vec<(String, Option<proto::Selectors>)>,
     /// Each of these comes with whether it is listed now.
     pub pods: Vec<(Arc<proto::Pod>, bool)>,
     pub networks: Vec<(IpNet, bool)>,
-    pub guarded: Vec<(String, bool)>,
 }
 
 impl Changes {

@@ -9,7 +9,7 @@ use lodestone_proto::agent as proto;
 use super::Changes;
 use crate::decide::fleet::Fleet;
 use crate::decide::plan::Plan;
-use crate::decide::pod;
+use crate::decide::{pod, selectors};
 use crate::index::{Affected, Index};
 use crate::object::Key;
 
@@ -17,7 +17,7 @@ use crate::object::Key;
 pub struct Outbound {
     pods: BTreeMap<Key, Arc<proto::Pod>>,
     networks: BTreeSet<IpNet>,
-    guarded: BTreeSet<String>,
+    guarded: BTreeMap<String, proto::Selectors>,
 }
 
 /// Notes the pods that a change to an address's plan concerns, of those that have its identity.
@@ -49,10 +49,17 @@ impl Outbound {
         let networks = networks
             .filter_map(|net| flip(&mut self.networks, net, index.is_internal_network(net)));
         changes.networks.extend(networks);
-        let guarded = affected.namespaces.iter();
-        let guarded =
-            guarded.filter_map(|name| flip(&mut self.guarded, name, index.is_guarded(name)));
-        changes.guarded.extend(guarded);
+        for namespace in &affected.namespaces {
+            self.plan_namespace(index, namespace, changes);
+        }
+    }
+
+    fn plan_namespace(&mut self, index: &Index, name: &String, changes: &mut Changes) {
+        let new = index.is_guarded(name).then(|| selectors::for_agents(index, name));
+        if self.guarded.remove(name) != new {
+            changes.guarded.push((name.clone(), new.clone()));
+        }
+        self.guarded.extend(new.map(|new| (name.clone(), new)));
     }
 
     fn plan_pod(&mut self, index: &Index, fleet: &Fleet, key: &Key, changes: &mut Changes) {

@@ -12,7 +12,7 @@ use crate::object::Key;
 
 pub struct Identity {
     pub object: EgressIdentity,
-    selector: Match,
+    pub selector: Match,
     /// Canonical networks. A mistake widens them, so that no pod leaves as its node over a typo.
     pub destinations: Vec<String>,
     pub excluded_destinations: Vec<String>,

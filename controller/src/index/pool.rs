@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::core::{Selector, SelectorExt};
+use kube::core::{Expression, Selector, SelectorExt};
 use lodestone_api::PublicIPClass;
 use lodestone_api::address::parse_ranges;
 
@@ -34,6 +34,11 @@ pub struct Match(Option<Selector>);
 impl Match {
     pub fn is_readable(&self) -> bool {
         self.0.is_some()
+    }
+
+    /// A selector that could not be read has none.
+    pub fn expressions(&self) -> impl Iterator<Item = Expression> {
+        self.0.clone().into_iter().flatten()
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {

@@ -209,7 +209,7 @@ fn a_namespace_is_guarded_while_anything_in_it_may_give_a_pod_an_identity() {
     ] {
         assert!(cluster.leader.guarded.is_empty());
         cluster.create(kind, cause);
-        assert_eq!(cluster.leader.guarded, [TENANT.to_owned()].into());
+        assert_eq!(Vec::from_iter(cluster.leader.guarded.keys()), [TENANT]);
         cluster.delete(kind, "cause");
     }
 }

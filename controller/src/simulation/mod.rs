@@ -13,6 +13,7 @@ mod model;
 mod objects;
 mod replica;
 mod routing;
+mod selectors;
 mod service_api;
 mod store;
 mod whole_addresses;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Event;
-use lodestone_proto::agent::{Address, Peer, Pod, RoutePolicy};
+use lodestone_proto::agent::{Address, Peer, Pod, RoutePolicy, Selectors};
 
 use super::store::Store;
 use crate::engine::{Engine, Job, Now};
@@ -33,7 +33,7 @@ pub struct Replica {
     pub policies: BTreeMap<String, Arc<RoutePolicy>>,
     pub lives: BTreeMap<String, u64>,
     pub networks: BTreeSet<String>,
-    pub guarded: BTreeSet<String>,
+    pub guarded: BTreeMap<String, Selectors>,
     watched: BTreeMap<Kind, usize>,
 }
 
@@ -54,7 +54,7 @@ impl Replica {
             policies: BTreeMap::new(),
             lives: BTreeMap::new(),
             networks: BTreeSet::new(),
-            guarded: BTreeSet::new(),
+            guarded: BTreeMap::new(),
             watched: BTreeMap::new(),
         }
     }
@@ -101,16 +101,14 @@ impl Replica {
             .extend(changes.policies.into_iter().filter_map(|(name, new)| Some((name, new?))));
         self.lives
             .extend(changes.nodes.into_iter().filter_map(|(name, node)| Some((name, node?.life))));
-        let networks = changes.networks.iter().map(|(net, listed)| (net.to_string(), *listed));
-        for (set, flips) in
-            [(&mut self.networks, networks.collect()), (&mut self.guarded, changes.guarded)]
-        {
-            for (item, listed) in flips {
-                assert!(
-                    if listed { set.insert(item) } else { set.remove(&item) },
-                    "it is no change"
-                );
-            }
+        for (network, listed) in changes.networks {
+            let (set, network) = (&mut self.networks, network.to_string());
+            let is_news = if listed { set.insert(network) } else { set.remove(&network) };
+            assert!(is_news, "it is no change");
+        }
+        for (namespace, selectors) in changes.guarded {
+            assert_ne!(self.guarded.remove(&namespace), selectors, "it is no change");
+            self.guarded.extend(selectors.map(|selectors| (namespace, selectors)));
         }
     }
 
