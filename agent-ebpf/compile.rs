@@ -45,13 +45,15 @@ pub fn cargo(subcommand: &str, tools: &Path, arch: &str) -> Command {
 #[allow(dead_code, reason = "the linter needs only `cargo`")]
 pub fn compile(name: &str) -> ExitCode {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
-    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
+    // A build script runs in its package's directory, and xtask's helpers are a level deeper.
+    let up = if Path::new("../agent-ebpf").exists() { ".." } else { "../.." };
+    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join(up);
     let out = PathBuf::from(variable("OUT_DIR"));
     // All profiles and Clippy share one build, at the top of Cargo's target directory.
     let is_top = |dir: &&Path| dir.join("CACHEDIR.TAG").exists();
     let target_dir = out.ancestors().find(is_top).unwrap_or(&out).join("ebpf");
-    println!("cargo::rerun-if-changed=../agent-ebpf");
-    println!("cargo::rerun-if-changed=../Cargo.lock");
+    println!("cargo::rerun-if-changed={up}/agent-ebpf");
+    println!("cargo::rerun-if-changed={up}/Cargo.lock");
 
     // `cargo install` builds in a checkout of its own, which has only the cache's links.
     let cache = env::var_os("XDG_CACHE_HOME")
