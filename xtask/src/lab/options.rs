@@ -58,13 +58,9 @@ impl Options {
         if self.release { Profile::Release } else { Profile::Debug }
     }
 
-    /// The images that must have been built for this lab.
+    /// The images that must have been built. A bare lab has Lodestone's too, to install by hand.
     pub fn images(&self) -> &'static [Image] {
-        if self.bare {
-            &[Image::Pause, Image::Toolbox]
-        } else {
-            &[Image::Pause, Image::Toolbox, Image::Lodestone]
-        }
+        &[Image::Pause, Image::Toolbox, Image::Lodestone]
     }
 
     pub(super) fn node_hosts(&self) -> impl Iterator<Item = Host> + use<> {
