@@ -104,6 +104,7 @@ fn bench(arguments: Vec<OsString>) -> Result<()> {
 
 fn lab(prepared: bool, action: LabAction) -> Result<()> {
     if let (LabAction::Up(options), false) = (&action, prepared) {
+        options.checked()?;
         Lab::ensure_none_is_running()?;
         setup::run()?;
         image::build(options.images(), options.profile(), &[])?;

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use crate::lab::Lab;
+use crate::lab::{CNI_DIR_VARIABLE, Lab};
 use crate::process::{Run, as_root, unwind_on_interrupt};
 
 /// This program's path as it was when first asked for, which must be before any build: a build
@@ -19,8 +19,10 @@ pub fn xtask_path() -> Result<&'static PathBuf> {
 
 /// `xtask lab`, as root, with set-up and builds taken as done.
 pub fn lab_command() -> Result<Command> {
-    let mut command = as_root(xtask_path()?);
-    command.args(["lab", "--prepared"]);
+    let mut command = as_root("env");
+    // sudo drops the user's variables.
+    command.args(env::var(CNI_DIR_VARIABLE).map(|dir| format!("{CNI_DIR_VARIABLE}={dir}")));
+    command.arg(xtask_path()?).args(["lab", "--prepared"]);
     Ok(command)
 }
 

@@ -12,10 +12,11 @@ use anyhow::{Result, ensure};
 use crate::process::{Run, command};
 use crate::{cargo, workspace};
 
-const SHELL_SCRIPTS: [&str; 5] = [
+const SHELL_SCRIPTS: [&str; 6] = [
     ".ci/run",
     "deploy/kind/up.sh",
     "xtask/src/guest.sh",
+    "xtask/src/lab/cilium/power_off.sh",
     "xtask/src/lab/host.sh",
     "xtask/src/lab/node.sh",
 ];

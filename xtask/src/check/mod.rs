@@ -4,6 +4,7 @@ mod lint;
 mod scenarios;
 mod suites;
 
+use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -11,7 +12,7 @@ use clap::{Args, ValueEnum};
 
 use self::suites::{NODE_TESTS, PACKET_TESTS, ROUTER_TESTS};
 use crate::cargo::Build;
-use crate::lab::Options;
+use crate::lab::{CNI_DIR_VARIABLE, Options};
 use crate::process::{Run, command};
 use crate::{image, progress, session, setup};
 
@@ -20,7 +21,7 @@ pub const KEEP_VARIABLE: &str = "LODESTONE_KEEP";
 
 #[derive(Args)]
 pub struct Selection {
-    /// The part to run; without it, all
+    /// The part to run; without it, all but `cilium` and `multus`
     part: Option<Part>,
     /// Run only the tests whose names contain one of these
     names: Vec<String>,
@@ -28,6 +29,9 @@ pub struct Selection {
     /// made in place
     #[arg(long)]
     keep: bool,
+    /// For `cilium` and `multus`: the directory that holds their own files
+    #[arg(long, value_name = "DIR", env = CNI_DIR_VARIABLE)]
+    cni_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -52,17 +56,23 @@ enum Part {
     Split,
     /// Scenarios on a routed fabric
     Bgp,
+    /// Scenarios beside real Cilium, in a lab for each of its modes; runs only by name
+    Cilium,
+    /// Scenarios beside real Multus, thick and thin; runs only by name
+    Multus,
 }
 
-pub fn run(Selection { part, names, keep }: &Selection) -> Result<()> {
+pub fn run(Selection { part, names, keep, cni_dir }: &Selection) -> Result<()> {
     ensure!(
         !keep || part.is_some_and(Part::needs_a_lab),
         "--keep goes with a part that needs a lab"
     );
+    // Ahead of the builds, so that a missing file is reported at once.
+    let labs = scenarios::choose(part.map_or(&[], Part::labs), *keep, cni_dir.as_deref())?;
     setup::for_tests()?;
     let failed = match part {
         Some(part) => {
-            let outcome = part.build(*keep).and_then(|build| part.run(&build, names, *keep));
+            let outcome = part.build(*keep).and_then(|build| part.run(&build, &labs, names, *keep));
             Vec::from_iter(part.failure(outcome))
         }
         None => run_all()?,
@@ -78,12 +88,17 @@ pub fn run(Selection { part, names, keep }: &Selection) -> Result<()> {
 fn run_all() -> Result<Vec<String>> {
     progress::step("Building everything");
     let build = Part::Cluster.build(false)?;
-    let (computing, waiting): (Vec<Part>, Vec<Part>) =
-        Part::value_variants().iter().partition(|part| part.only_computes());
+    let (computing, waiting): (Vec<Part>, Vec<Part>) = Part::value_variants()
+        .iter()
+        .filter(|part| !part.runs_only_by_name())
+        .partition(|part| part.only_computes());
     Ok(thread::scope(|scope| {
         let beside =
             scope.spawn(|| computing.iter().map(|part| part.run_apart()).collect::<Vec<_>>());
-        let run = |part: &Part| part.failure(part.run(&build, &[], false));
+        let run = |part: &Part| {
+            let labs = scenarios::choose(part.labs(), false, None);
+            part.failure(labs.and_then(|labs| part.run(&build, &labs, &[], false)))
+        };
         let mut failed: Vec<_> = waiting.iter().filter_map(run).collect();
         for (part, outcome) in computing.iter().zip(beside.join().expect("it does not panic")) {
             progress::step(format_args!("Checked meanwhile: {}", part.name()));
@@ -98,8 +113,25 @@ impl Part {
         self.to_possible_value().expect("no part is hidden").get_name().to_owned()
     }
 
+    fn labs(self) -> &'static [scenarios::Lab] {
+        match self {
+            Self::Cluster => scenarios::DEFAULT,
+            Self::Cni => scenarios::OTHER_CNIS,
+            Self::Split => scenarios::SPLIT,
+            Self::Bgp => scenarios::BGP,
+            Self::Cilium => scenarios::CILIUM,
+            Self::Multus => scenarios::MULTUS,
+            _ => &[],
+        }
+    }
+
     fn needs_a_lab(self) -> bool {
-        matches!(self, Self::Cluster | Self::Cni | Self::Split | Self::Bgp)
+        !self.labs().is_empty()
+    }
+
+    /// It needs programs that set-up does not install.
+    fn runs_only_by_name(self) -> bool {
+        matches!(self, Self::Cilium | Self::Multus)
     }
 
     /// No time-out in it depends on how busy the machine is.
@@ -126,9 +158,14 @@ impl Part {
         Ok(build)
     }
 
-    fn run(self, build: &Build, names: &[String], keep: bool) -> Result<()> {
+    fn run(
+        self,
+        build: &Build,
+        labs: &[scenarios::Chosen],
+        names: &[String],
+        keep: bool,
+    ) -> Result<()> {
         progress::step(format_args!("Checking: {}", self.name()));
-        let in_labs = |labs| scenarios::run(labs, build, names, keep);
         match self {
             Self::Lint => lint::run(names),
             Self::Unit => suites::unit(build, names),
@@ -136,10 +173,9 @@ impl Part {
             Self::Packets => suites::packets(build, names),
             Self::Node => suites::node(build, names),
             Self::Routers => suites::routers(build, names),
-            Self::Cluster => in_labs(scenarios::DEFAULT),
-            Self::Cni => in_labs(scenarios::OTHER_CNIS),
-            Self::Split => in_labs(scenarios::SPLIT),
-            Self::Bgp => in_labs(scenarios::BGP),
+            Self::Cluster | Self::Cni | Self::Split | Self::Bgp | Self::Cilium | Self::Multus => {
+                scenarios::run(labs, build, names, keep)
+            }
         }
     }
 

@@ -1,17 +1,28 @@
 //! Which scenarios run in which lab.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
+use clap::{Args, Command, FromArgMatches};
 
 use super::KEEP_VARIABLE;
 use super::suites::{MOSTLY_WAITING, ROUTED_SCENARIOS, SCENARIOS, as_root_in, listed};
 use crate::cargo::Build;
+use crate::lab::{self, Options};
 use crate::process::Run;
+use crate::progress;
 use crate::session::Session;
 
 pub struct Lab {
     flags: &'static [&'static str],
     /// Each suite, with its filters and the names that it must skip in this lab.
     suites: &'static [(&'static str, &'static [&'static str], &'static [&'static str])],
+}
+
+/// A lab that is to run, with all of its flags.
+pub struct Chosen {
+    lab: &'static Lab,
+    flags: Vec<String>,
 }
 
 const SPLIT_ONLY: &[&str] = &["split::"];
@@ -22,6 +33,14 @@ const WITH_EACH_CNI: &[&str] = &[
     "fast_path::",
     "story::in_xdp_with_kube_proxy",
     "story::in_tc_with_kube_proxy",
+];
+/// Each lab skips the story that does not fit it.
+const BESIDE_REAL_CNIS: &[&str] = &[
+    "pod_network::",
+    "outbound::",
+    "inside::",
+    "story::in_xdp_with_kube_proxy",
+    "story::in_xdp_without_kube_proxy",
 ];
 const WITH_BGP: &[&str] = &[
     "whole::",
@@ -46,18 +65,67 @@ pub const BGP: &[Lab] = &[Lab {
     suites: &[(SCENARIOS, WITH_BGP, SPLIT_ONLY), (ROUTED_SCENARIOS, &[], &[])],
 }];
 
-/// `names` take the place of each suite's own filters. With `keep`, the running lab stands for the first.
-pub fn run(labs: &[Lab], build: &Build, names: &[String], keep: bool) -> Result<()> {
-    let labs = if keep { &labs[..1] } else { labs };
+pub const CILIUM: &[Lab] = &[
+    Lab::with_kube_proxy(&["--cni=cilium"]),
+    Lab::without_kube_proxy(&["--cni=cilium", "--cilium-mode=ebpf"]),
+    Lab::with_kube_proxy(&["--cni=cilium", "--cilium-mode=native"]),
+];
+pub const MULTUS: &[Lab] = &[
+    Lab::with_kube_proxy(&["--cni=multus"]),
+    Lab::with_kube_proxy(&["--cni=multus", "--multus-mode=thin"]),
+];
+
+/// Checks that each of `labs` can start. With `keep`, the running lab stands for the one with its
+/// pod network, or else for the first.
+pub fn choose(labs: &'static [Lab], keep: bool, cni_dir: Option<&Path>) -> Result<Vec<Chosen>> {
+    let cni_dir = cni_dir.map(|dir| format!("--cni-dir={}", dir.display()));
+    let mut chosen = Vec::new();
+    for lab in labs {
+        let flags = lab.flags.iter().map(|flag| flag.to_string()).chain(cni_dir.clone());
+        let flags = Vec::from_iter(flags);
+        let parser = Options::augment_args(Command::new("up").no_binary_name(true));
+        let options = Options::from_arg_matches(&parser.try_get_matches_from(&flags)?)?;
+        chosen.push((Chosen { lab, flags }, options));
+    }
+    if !keep {
+        return chosen.into_iter().map(|(lab, options)| options.checked().map(|_| lab)).collect();
+    }
+    let running = lab::Lab::running_options()?;
+    let network = |options: &Options| (options.cni, options.cilium_mode, options.multus_mode);
+    let same = chosen.iter().position(|(_, options)| network(options) == network(&running));
+    let (lab, options) = chosen.swap_remove(same.unwrap_or(0));
+    ensure!(
+        same.is_some() || !options.cni.is_supplied(),
+        "the running lab does not have {:?}",
+        options.cni
+    );
+    Ok(vec![lab])
+}
+
+/// `names` take the place of each suite's own filters.
+pub fn run(labs: &[Chosen], build: &Build, names: &[String], keep: bool) -> Result<()> {
     let outcomes: Vec<_> = labs.iter().map(|lab| lab.run(build, names, keep)).collect();
     outcomes.into_iter().collect()
 }
 
 impl Lab {
+    const fn with_kube_proxy(flags: &'static [&'static str]) -> Self {
+        Self {
+            flags,
+            suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["split::", "_without_kube_proxy"])],
+        }
+    }
+
+    const fn without_kube_proxy(flags: &'static [&'static str]) -> Self {
+        Self { flags, suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["split::", "_with_kube_proxy"])] }
+    }
+}
+
+impl Chosen {
     fn run(&self, build: &Build, names: &[String], keep: bool) -> Result<()> {
         let variables = Vec::from_iter(keep.then(|| format!("{KEEP_VARIABLE}=1")));
         let mut commands = Vec::new();
-        for &(suite, filters, skipped) in self.suites {
+        for &(suite, filters, skipped) in self.lab.suites {
             let executable = build.test(suite)?;
             let mut wanted: Vec<_> = filters.iter().map(|name| name.to_string()).collect();
             if !names.is_empty() {
@@ -75,9 +143,13 @@ impl Lab {
             let has_it = |&(suite, ..): &(&str, _, _)| {
                 build.test(suite).is_ok_and(|test| listed(test, name))
             };
-            ensure!(self.suites.iter().any(has_it), "no scenario is named like {name}");
+            ensure!(self.lab.suites.iter().any(has_it), "no scenario is named like {name}");
         }
-        let _lab = (!keep).then(|| Session::with_lab(self.flags)).transpose()?;
+        let flags = Vec::from_iter(self.flags.iter().map(String::as_str));
+        if !keep && !self.lab.flags.is_empty() {
+            progress::step(format_args!("In a lab with {}", self.lab.flags.join(" ")));
+        }
+        let _lab = (!keep).then(|| Session::with_lab(&flags)).transpose()?;
         let outcomes: Vec<_> = commands.iter_mut().map(Run::run).collect();
         outcomes.into_iter().collect()
     }

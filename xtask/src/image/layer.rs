@@ -42,6 +42,20 @@ impl Layer {
         self.add_program(path, source)
     }
 
+    /// Adds every file below `source`.
+    pub fn add_tree(&mut self, path: impl Into<PathBuf>, source: &Path) -> Result<()> {
+        let path = path.into();
+        if source.is_dir() {
+            for entry in fs::read_dir(source)? {
+                let entry = entry?;
+                self.add_tree(path.join(entry.file_name()), &entry.path())?;
+            }
+        } else {
+            self.add(path, Entry::Executable { source: source.to_owned() });
+        }
+        Ok(())
+    }
+
     pub fn add_link(&mut self, path: impl Into<PathBuf>, target: impl Into<PathBuf>) {
         self.add(path.into(), Entry::Link { target: target.into() });
     }

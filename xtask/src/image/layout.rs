@@ -12,7 +12,7 @@ use oci_spec::image::{
 };
 use sha2::{Digest as _, Sha256};
 
-use super::Image;
+use super::REGISTRY;
 use crate::workspace;
 
 /// The name that containerd and Docker give an image when they load its archive.
@@ -23,7 +23,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(super) fn at(dir: PathBuf) -> Self {
+    pub(crate) fn at(dir: PathBuf) -> Self {
         Self { dir }
     }
 
@@ -46,7 +46,13 @@ impl Layout {
         Ok(tar.finish()?)
     }
 
-    pub(super) fn write(&self, image: Image, command: Vec<String>, layer: &[u8]) -> Result<()> {
+    pub(crate) fn write(
+        &self,
+        name: &str,
+        tag: &str,
+        command: Vec<String>,
+        layer: &[u8],
+    ) -> Result<()> {
         workspace::remove_dir(&self.dir)?;
         let layer = self.add_blob(MediaType::ImageLayer, layer)?;
         let process =
@@ -63,8 +69,8 @@ impl Layout {
         let mut manifest =
             self.add_blob(MediaType::ImageManifest, &serde_json::to_vec(&manifest)?)?;
         manifest.set_annotations(Some(HashMap::from([
-            (ANNOTATION_REF_NAME.to_owned(), image.tag().to_owned()),
-            (ANNOTATION_IMAGE_NAME.to_owned(), image.reference()),
+            (ANNOTATION_REF_NAME.to_owned(), tag.to_owned()),
+            (ANNOTATION_IMAGE_NAME.to_owned(), format!("{REGISTRY}/{name}:{tag}")),
         ])));
         let index = ImageIndexBuilder::default().schema_version(SCHEMA_VERSION);
         index.manifests([manifest]).build()?.to_file(self.dir.join("index.json"))?;

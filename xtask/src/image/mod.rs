@@ -5,7 +5,7 @@ mod layout;
 
 use anyhow::{Context, Result};
 
-use self::layer::Layer;
+pub(crate) use self::layer::Layer;
 pub use self::layout::{Layout, sha256};
 use crate::cargo::{Build, Profile};
 use crate::process::{Run, command};
@@ -79,7 +79,7 @@ impl Image {
         } else {
             add_busybox(&mut layer)?;
         }
-        self.layout(build.profile).write(self, command, &layer.to_tar()?)
+        self.layout(build.profile).write(self.name(), self.tag(), command, &layer.to_tar()?)
     }
 }
 
@@ -101,7 +101,7 @@ pub fn write(images: &[Image], build: &Build) -> Result<()> {
     images.iter().try_for_each(|image| image.write(build))
 }
 
-fn add_busybox(layer: &mut Layer) -> Result<()> {
+pub(crate) fn add_busybox(layer: &mut Layer) -> Result<()> {
     let busybox = workspace::find_program("busybox").context("install busybox")?;
     layer.add_program("bin/busybox", &busybox)?;
     for applet in command(&busybox).arg("--list").read()?.lines().filter(|name| *name != "busybox")

@@ -1,15 +1,16 @@
-//! The pod networks. Each is built from the reference plugins in the shape of a well-known CNI.
+//! The pod networks, and those of them that the reference plugins make in a well-known CNI's shape.
 
 use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Fabric, Family, Host, Options};
+use super::cni_agents::Agents;
+use super::{Fabric, Family, Host, Options, cilium, multus};
 use crate::process::Run;
 use crate::workspace;
 
-pub(super) const CLUSTER_CIDRS: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/48"];
+const CLUSTER_CIDRS: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/48"];
 
 const VXLAN_MTU: u16 = 1450;
 
@@ -22,6 +23,47 @@ pub enum Cni {
     Bridge,
     /// A bridge on each node, and a VXLAN overlay, like Flannel's default
     Vxlan,
+    /// Real Cilium, from `--cni-dir`
+    Cilium,
+    /// Real Multus, from `--cni-dir`, in front of `ptp`
+    Multus,
+}
+
+impl Cni {
+    /// The ranges that hold every pod's addresses.
+    pub fn cluster_cidrs(self) -> [&'static str; 2] {
+        if self == Self::Cilium { cilium::POOLS } else { CLUSTER_CIDRS }
+    }
+
+    /// Whether it runs from files that the user supplies.
+    pub fn is_supplied(self) -> bool {
+        matches!(self, Self::Cilium | Self::Multus)
+    }
+
+    pub(super) fn agents(self) -> Option<Agents> {
+        match self {
+            Self::Cilium => Some(cilium::AGENTS),
+            Self::Multus => Some(multus::AGENTS),
+            _ => None,
+        }
+    }
+}
+
+/// Installs a CNI that runs as pods.
+pub(super) fn deploy(options: &Options) -> Result<()> {
+    match options.cni {
+        Cni::Cilium => cilium::install(options),
+        Cni::Multus => multus::install(options),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn wait_until_ready(options: &Options) -> Result<()> {
+    match options.cni {
+        Cni::Cilium => cilium::wait_until_ready(options),
+        Cni::Multus => multus::wait_until_ready(options),
+        _ => Ok(()),
+    }
 }
 
 /// The first address of a node's pod range.
@@ -38,17 +80,20 @@ pub(super) fn pod_cidr(node: u8, family: Family) -> String {
 
 /// Does on one node what a CNI's agent would: its configuration file, routes and masquerade.
 pub(super) fn install(node: u8, options: &Options) -> Result<()> {
+    if options.cni == Cni::Cilium {
+        return Ok(());
+    }
     let host = Host::Node(node);
     let file = super::on_disk(host, "/etc/cni/net.d/10-lab.conflist");
     workspace::write(&file, configuration(node, options.cni))?;
     let others = (1..=options.nodes).filter(|other| *other != node);
     match options.cni {
+        Cni::Vxlan => route_over_vxlan(node, others)?,
         // Nodes in different subnets leave it to the router to know where pods are.
-        Cni::Ptp | Cni::Bridge if options.fabric == Fabric::Bgp => {
+        _ if options.fabric == Fabric::Bgp => {
             route_directly(Host::Router, [node].into_iter())?;
         }
-        Cni::Ptp | Cni::Bridge => route_directly(host, others)?,
-        Cni::Vxlan => route_over_vxlan(node, others)?,
+        _ => route_directly(host, others)?,
     }
     let [v4, v6] = CLUSTER_CIDRS;
     host.nft(&format!(
@@ -64,10 +109,10 @@ pub(super) fn install(node: u8, options: &Options) -> Result<()> {
 
 fn configuration(node: u8, cni: Cni) -> String {
     let mut plugin = match cni {
-        Cni::Ptp => json!({"type": "ptp"}),
         Cni::Bridge | Cni::Vxlan => {
             json!({"type": "bridge", "isGateway": true, "hairpinMode": true})
         }
+        _ => json!({"type": "ptp"}),
     };
     if cni == Cni::Vxlan {
         plugin["mtu"] = VXLAN_MTU.into();

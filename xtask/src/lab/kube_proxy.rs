@@ -4,10 +4,9 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::cni::CLUSTER_CIDRS;
 use super::control_plane::API_CLUSTER_IP;
 use super::daemon::Daemon;
-use super::{Host, credentials};
+use super::{Host, Options, credentials};
 use crate::process::{Run, wait_until};
 
 const NAME: &str = "kube-proxy";
@@ -24,11 +23,12 @@ pub(super) fn is_running(node: Host) -> bool {
 }
 
 /// Returns once pods on the node can reach the API server by its ClusterIP.
-pub(super) fn start(node: Host, mode: ProxyMode) -> Result<()> {
+pub(super) fn start(node: Host, options: &Options) -> Result<()> {
+    let mode = options.proxy_mode;
     let daemon = Daemon::new(node, NAME);
     let mut command = node.command(NAME);
     command.arg(format!("--proxy-mode={mode:?}").to_lowercase());
-    command.args(["--cluster-cidr", &CLUSTER_CIDRS.join(",")]);
+    command.args(["--cluster-cidr", &options.cni.cluster_cidrs().join(",")]);
     // These two would change settings of the whole machine, or need rights that root may lack.
     command.args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
     daemon.start(command.arg("--kubeconfig").arg(credentials::kubeconfig(NAME)))?;

@@ -9,18 +9,23 @@
 //! Everything here needs root, and images that were built beforehand.
 
 pub mod bird;
+mod cgroup;
+mod cilium;
 mod cni;
+mod cni_agents;
 mod control_plane;
 mod credentials;
 mod daemon;
 mod fabric;
 mod host;
 mod kube_proxy;
+mod multus;
 mod network;
 mod node;
 mod options;
 mod registry;
 mod release;
+mod supplied;
 mod teardown;
 
 use std::fs;
@@ -30,15 +35,18 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
+pub use self::cilium::CiliumMode;
 pub use self::cni::Cni;
 pub use self::control_plane::API_PORT;
 pub use self::credentials::admin_kubeconfig;
 pub use self::fabric::{Fabric, Subnet};
 pub use self::host::{Family, Host};
 pub use self::kube_proxy::ProxyMode;
+pub use self::multus::MultusMode;
 pub use self::node::on_disk;
 pub use self::options::Options;
 pub use self::release::{AGENT, ALL_AT_ONCE, CONTROLLER, NAMESPACE, direct_api_server};
+pub use self::supplied::CNI_DIR_VARIABLE;
 use crate::process::{in_parallel, is_root};
 use crate::{progress, workspace};
 
@@ -61,9 +69,9 @@ pub struct Lab {
 impl Lab {
     /// Starts a lab and returns when it is ready. One that fails to start is removed.
     pub fn up(options: &Options) -> Result<Self> {
+        let lab = Self { options: options.checked()? };
         Self::ensure_none_is_running()?;
         Self::down()?;
-        let lab = Self { options: options.clone() };
         if let Err(error) = lab.start() {
             eprintln!("{}{}", daemon::log_tails(), lab.report());
             Self::down().with_context(|| format!("cleaning up after: {error:#}"))?;
@@ -74,11 +82,17 @@ impl Lab {
 
     /// Finds the lab that is running.
     pub fn attach() -> Result<Self> {
-        ensure!(Host::Control.is_up(), "no lab is running: start one with `cargo xtask lab up`");
+        let options = Self::running_options()?;
         ensure_root()?;
+        Ok(Self { options })
+    }
+
+    /// The options of the lab that is running. Reading them does not need root.
+    pub fn running_options() -> Result<Options> {
+        ensure!(Host::Control.is_up(), "no lab is running: start one with `cargo xtask lab up`");
         let options = fs::read(options_file())
             .context("the lab has not finished starting: wait, or run `cargo xtask lab down`")?;
-        Ok(Self { options: serde_json::from_slice(&options)? })
+        Ok(serde_json::from_slice(&options)?)
     }
 
     /// Removes the lab, or whatever is left of one.
@@ -106,6 +120,11 @@ impl Lab {
         if !options.no_kube_proxy {
             self.start_kube_proxy()?;
         }
+        if options.cni.is_supplied() {
+            progress::step(format_args!("Installing {:?}", options.cni));
+            cni::deploy(options)?;
+        }
+        cni::wait_until_ready(options)?;
         node::wait_until_ready(options)?;
         if !options.bare {
             progress::step("Installing Lodestone from the chart");
@@ -157,13 +176,13 @@ impl Lab {
     /// Kills `node` and its pods. Its programs, rules and connections go, and its disk stays.
     pub fn power_off(&self, node: Host) -> Result<()> {
         self.ensure_has(node)?;
-        node::power_off(node)
+        node::power_off(node, &self.options)
     }
 
     /// Starts `node` unless it is running, and does not wait for it.
     pub fn power_on(&self, node: Host) -> Result<()> {
         self.ensure_has(node)?;
-        node::boot(node)
+        node::boot(node, &self.options)
     }
 
     pub fn reboot(&self, node: Host) -> Result<()> {
@@ -186,6 +205,13 @@ impl Lab {
         daemon::kill(self.agent_process(node)?)
     }
 
+    /// Replaces the pod of Cilium or Multus on `node`, and waits until the new one is ready. The
+    /// other pod networks have no such pod, and are left as they are.
+    pub fn restart_cni_agent(&self, node: Host) -> Result<()> {
+        self.ensure_has(node)?;
+        self.options.cni.agents().map_or(Ok(()), |agents| agents.restart(node))
+    }
+
     /// Kills the API server, the controller-manager and the scheduler. Pods keep running.
     pub fn stop_control_plane(&self) -> Result<()> {
         control_plane::stop()
@@ -206,7 +232,7 @@ impl Lab {
     }
 
     pub fn start_kube_proxy_on(&self, node: Host) -> Result<()> {
-        kube_proxy::start(node, self.options.proxy_mode)
+        kube_proxy::start(node, &self.options)
     }
 
     /// Its rules stay, and go on serving.
@@ -234,15 +260,17 @@ impl Lab {
     pub fn restore(&self) -> Result<()> {
         network::heal_all()?;
         self.start_control_plane()?;
-        self.nodes().try_for_each(node::boot)?;
+        self.nodes().try_for_each(|node| self.power_on(node))?;
         if self.options.no_kube_proxy { self.stop_kube_proxy() } else { self.start_kube_proxy() }?;
+        cni::wait_until_ready(&self.options)?;
         node::wait_until_ready(&self.options)?;
         if self.options.bare { Ok(()) } else { self.install(&[ALL_AT_ONCE]) }
     }
 
-    /// Lodestone's pods, events and recent logs, for working out a failure.
+    /// The pods, events and recent logs of Lodestone and of the CNI, for working out a failure.
     pub fn report(&self) -> String {
-        release::report()
+        let of_cni = self.options.cni.agents().map(|agents| agents.report());
+        of_cni.unwrap_or_default() + &release::report()
     }
 }
 

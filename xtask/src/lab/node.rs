@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::control_plane::kubectl;
 use super::daemon::Daemon;
-use super::{Family, Host, Options, cni, credentials, registry, teardown};
+use super::{Cni, Family, Host, Options, cgroup, cilium, cni, credentials, registry, teardown};
 use crate::image::{Image, REGISTRY};
 use crate::process::{Run, wait_until};
 use crate::workspace;
@@ -18,9 +18,10 @@ use crate::workspace;
 const ON_DISK: [&str; 6] =
     ["/etc/cni", "/etc/nri", "/opt/cni", "/opt/nri", "/var/lib/cni", "/var/lib/lodestone"];
 
-/// Directories that each node covers with its own. The machine sees them empty.
+/// Directories that each node covers with its own, or that containerd makes for a CNI's pod to
+/// mount. The machine sees them empty.
 pub(super) fn mount_points() -> impl Iterator<Item = &'static str> {
-    ON_DISK.into_iter().chain(["/var/lib/kubelet"])
+    ON_DISK.into_iter().chain(["/var/lib/kubelet", "/lib/modules"])
 }
 
 /// Where this machine sees a path of the node's disk.
@@ -52,7 +53,7 @@ pub(super) fn start(number: u8, options: &Options) -> Result<()> {
     let mirror = format!("server = \"http://{0}\"\n[host.\"http://{0}\"]\n", registry::address());
     workspace::write(&dir.join("registries").join(REGISTRY).join("hosts.toml"), mirror)?;
     install_plugins(&on_disk(host, "/opt/cni/bin"))?;
-    boot(host)
+    boot(host, options)
 }
 
 fn install_plugins(bin_dir: &Path) -> Result<()> {
@@ -65,20 +66,26 @@ fn install_plugins(bin_dir: &Path) -> Result<()> {
 }
 
 /// Starts containerd and the kubelet, unless they are running.
-pub(super) fn boot(host: Host) -> Result<()> {
+pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
     let mut init = host.command("unshare");
     init.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
     init.args(["bash", "-c", include_str!("node.sh"), "node.sh"]).arg(host.dir());
     init.arg(Family::BOTH.map(|family| host.address(family).to_string()).join(","));
-    init.arg(credentials::kubeconfig(&host.to_string())).args(ON_DISK);
+    init.arg(credentials::kubeconfig(&host.to_string()));
+    let cgroup = (options.cni == Cni::Cilium).then(|| cgroup::of(host));
+    init.arg(cgroup.unwrap_or_default()).args(ON_DISK);
     init_process(host).start(&mut init)
 }
 
 /// Ends every process of the node, and drops what they had left in its kernel.
-pub(super) fn power_off(host: Host) -> Result<()> {
+pub(super) fn power_off(host: Host, options: &Options) -> Result<()> {
     init_process(host).stop()?;
     host.command("rm").args(["-rf", "/sys/fs/bpf/lodestone"]).read()?;
     teardown::remove_cgroups(&[host.dir()])?;
+    if options.cni == Cni::Cilium {
+        cgroup::remove(&cgroup::of(host))?;
+        cilium::power_off(host)?;
+    }
     workspace::remove_dir(&host.dir().join("containerd-state"))?;
     // Adding first makes it no error if there is no such table.
     host.nft("add table inet lodestone\ndelete table inet lodestone")?;
@@ -110,6 +117,7 @@ fn is_ready(node: &Value) -> bool {
     let unready = |taint: &Value| {
         taint["key"] == "node.kubernetes.io/not-ready"
             || taint["key"] == "node.kubernetes.io/unreachable"
+            || taint["key"] == "node.cilium.io/agent-not-ready"
     };
     items(&node["status"]["conditions"]).any(ready) && !items(&node["spec"]["taints"]).any(unready)
 }

@@ -1,10 +1,15 @@
 //! The choices that shape a lab.
 
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::host::MAX_NODES;
-use super::{Cni, Fabric, Host, ProxyMode};
+use super::{
+    CNI_DIR_VARIABLE, CiliumMode, Cni, Fabric, Host, MultusMode, ProxyMode, cilium, multus,
+};
 use crate::cargo::Profile;
 use crate::image::Image;
 
@@ -18,6 +23,18 @@ pub struct Options {
     /// The pod network
     #[arg(long, value_enum, default_value_t)]
     pub cni: Cni,
+    /// The directory that holds Cilium's or Multus's own files; docs/lab.md has its layout
+    #[arg(long, value_name = "DIR", env = CNI_DIR_VARIABLE)]
+    pub cni_dir: Option<PathBuf>,
+    /// Set a value of Cilium's chart, as `helm --set` does
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub cni_set: Vec<String>,
+    /// How Cilium is set up
+    #[arg(long, value_enum, default_value_t)]
+    pub cilium_mode: CiliumMode,
+    /// How Multus is deployed
+    #[arg(long, value_enum, default_value_t)]
+    pub multus_mode: MultusMode,
     /// The network between the nodes and the router
     #[arg(long, value_enum, default_value_t)]
     pub fabric: Fabric,
@@ -43,6 +60,10 @@ impl Default for Options {
         Self {
             nodes: DEFAULT_NODES,
             cni: Cni::default(),
+            cni_dir: None,
+            cni_set: Vec::new(),
+            cilium_mode: CiliumMode::default(),
+            multus_mode: MultusMode::default(),
             fabric: Fabric::default(),
             proxy_mode: ProxyMode::default(),
             no_kube_proxy: false,
@@ -54,6 +75,36 @@ impl Default for Options {
 }
 
 impl Options {
+    /// These options with what they imply, unless they conflict or the CNI's files are missing.
+    pub fn checked(&self) -> Result<Self> {
+        ensure!(
+            self.cni == Cni::Cilium
+                || (self.cilium_mode == CiliumMode::default() && self.cni_set.is_empty()),
+            "--cilium-mode and --cni-set go with --cni cilium"
+        );
+        ensure!(
+            self.cni == Cni::Multus || self.multus_mode == MultusMode::default(),
+            "--multus-mode goes with --cni multus"
+        );
+        let no_kube_proxy = self.no_kube_proxy || self.cilium_mode == CiliumMode::Ebpf;
+        ensure!(
+            !no_kube_proxy || self.proxy_mode == ProxyMode::default(),
+            "this lab has no kube-proxy, so leave out --proxy-mode"
+        );
+        if self.cni == Cni::Cilium {
+            ensure!(
+                self.fabric == Fabric::L2,
+                "Cilium's pool of addresses overlaps this fabric's subnets: use --fabric l2"
+            );
+            cilium::files(self)?;
+        }
+        if self.cni == Cni::Multus {
+            ensure!(!no_kube_proxy, "Multus needs kube-proxy to reach the API server");
+            multus::files(self)?;
+        }
+        Ok(Self { no_kube_proxy, ..self.clone() })
+    }
+
     pub fn profile(&self) -> Profile {
         if self.release { Profile::Release } else { Profile::Debug }
     }

@@ -3,13 +3,13 @@
 //! Importing images into each node would not do, because the kubelet always pulls one that has no tag.
 
 use std::fs;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use super::daemon::Daemon;
 use super::{Family, Host, Options};
-use crate::image::{Image, Layout};
+use crate::image::{Layer, Layout, REGISTRY};
 use crate::workspace;
 
 /// A manifest must come with its media type, and httpd picks that by file name. So each manifest's
@@ -20,10 +20,14 @@ pub(super) fn address() -> String {
     format!("{}:5000", Host::Control.address(Family::V4))
 }
 
+fn root() -> PathBuf {
+    Host::Control.dir().join("registry")
+}
+
 pub(super) fn start(options: &Options) -> Result<()> {
-    let root = Host::Control.dir().join("registry");
+    let root = root();
     for image in options.images() {
-        publish(*image, &image.layout(options.profile()), &root)?;
+        publish(image.name(), image.tag(), &image.layout(options.profile()))?;
     }
     let conf = root.join("httpd.conf");
     workspace::write(&conf, HTTPD_CONF)?;
@@ -32,12 +36,22 @@ pub(super) fn start(options: &Options) -> Result<()> {
     Daemon::new(Host::Control, "registry").start(&mut httpd)
 }
 
+/// Publishes an image that only this lab has, and returns its reference. Pods name their command.
+pub(super) fn add(name: &str, layer: &Layer) -> Result<String> {
+    let (dir, tag) = (Host::Control.dir().join("image"), "supplied");
+    let layout = Layout::at(dir.clone());
+    layout.write(name, tag, Vec::new(), &layer.to_tar()?)?;
+    publish(name, tag, &layout)?;
+    workspace::remove_dir(&dir)?;
+    Ok(format!("{REGISTRY}/{name}:{tag}"))
+}
+
 /// Copies the image, so that a later build does not change it under the lab.
-fn publish(image: Image, layout: &Layout, root: &Path) -> Result<()> {
-    let repository = root.join("v2").join(image.name());
+fn publish(name: &str, tag: &str, layout: &Layout) -> Result<()> {
+    let repository = root().join("v2").join(name);
     let digest = layout.manifest_digest()?;
     let manifest = fs::read(layout.blobs().join(digest.digest()))?;
-    for reference in [image.tag(), digest.as_ref()] {
+    for reference in [tag, digest.as_ref()] {
         workspace::write(
             &repository.join("manifests").join(reference).join("manifest.json"),
             &manifest,

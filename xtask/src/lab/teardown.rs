@@ -8,11 +8,11 @@ use anyhow::Result;
 use rustix::process::{Pid, getpid};
 
 use super::host::{NETNS_DIR, NETNS_PREFIX};
-use super::{daemon, node, state_dir};
+use super::{cgroup, daemon, node, state_dir};
 use crate::process::{Run, command, wait_until};
 use crate::workspace;
 
-const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+pub(super) const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
 pub(super) fn run() -> Result<()> {
     let mut namespaces = entries(Path::new(NETNS_DIR));
@@ -26,6 +26,7 @@ pub(super) fn run() -> Result<()> {
     for netns in &namespaces {
         command("ip").args(["netns", "delete", name(netns)]).read()?;
     }
+    cgroup::remove_all()?;
     if state_dir().exists() {
         remove_cgroups(&entries(state_dir()))?;
         for mount_point in node::mount_points() {
@@ -56,10 +57,8 @@ pub(super) fn remove_cgroups(host_dirs: &[PathBuf]) -> Result<()> {
     let mut hierarchies = entries(Path::new(CGROUP_ROOT));
     hierarchies.push(CGROUP_ROOT.into());
     for parent in hierarchies.iter().map(|hierarchy| hierarchy.join("k8s.io")) {
-        for cgroup in containers.iter().map(|container| parent.join(name(container))) {
-            wait_until(&format!("{} is empty", cgroup.display()), || {
-                Ok(fs::remove_dir(&cgroup).is_ok() || !cgroup.exists())
-            })?;
+        for container in &containers {
+            cgroup::remove(&parent.join(name(container)))?;
         }
         // This fails, rightly, if another containerd has containers there.
         fs::remove_dir(parent).ok();
@@ -67,10 +66,10 @@ pub(super) fn remove_cgroups(host_dirs: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-fn entries(dir: &Path) -> Vec<PathBuf> {
+pub(super) fn entries(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
-fn name(path: &Path) -> &str {
+pub(super) fn name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
