@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::Service;
 use lodestone_tests::manifest::{HTTP, TOOLBOX_HTTP, service, toolbox};
-use lodestone_tests::{Family, Host, Page, Probe, RunningPod, Scenario, eventually};
+use lodestone_tests::{Family, Host, Probe, RunningPod, Scenario, eventually};
 use tokio::net::TcpListener;
+use xtask::lab::Lab;
 
 #[tokio::test]
 async fn pods_on_different_nodes_see_each_others_addresses() {
@@ -50,11 +51,22 @@ async fn cluster_ips_still_work() {
 
     let cluster_ips = created.spec.unwrap().cluster_ips.unwrap();
     assert_eq!(cluster_ips.len(), 2);
+    // Without kube-proxy, Cilium serves the sockets in the node's cgroup, and a probe is outside it.
+    let mut caller = None;
+    if Lab::attach().unwrap().options().no_kube_proxy {
+        scenario.create(toolbox("caller").on(Host::Node(2))).await;
+        caller = scenario.until_running("caller").await.pop();
+    }
     for address in cluster_ips {
-        let fetch =
-            async || Probe::from(Host::Node(2)).impatient().page(address.parse()?, HTTP).await;
-        let Page { pod: answered, .. } = eventually("kube-proxy serves the ClusterIP", fetch).await;
-        assert_eq!(answered, pod.name);
+        let address = address.parse().unwrap();
+        let fetch = async || match &caller {
+            None => Ok(Probe::from(Host::Node(2)).impatient().page(address, HTTP).await?.pod),
+            Some(caller) => {
+                let page = wget(&scenario, caller, SocketAddr::new(address, HTTP)).await?;
+                Ok(page.split(' ').next().unwrap_or_default().to_owned())
+            }
+        };
+        assert_eq!(eventually("the ClusterIP is served", fetch).await, pod.name);
     }
 }
 

@@ -26,6 +26,8 @@ const FOR_THE_LAB: &[&str] = &[
     // By default each node sizes its maps as if it had all of the machine's memory.
     "bpf.ctTcpMax=32768,bpf.ctAnyMax=16384,bpf.natMax=32768,bpf.neighMax=32768",
     "resources.limits.memory=1Gi,operator.resources.limits.memory=512Mi",
+    // Without a request it has the least share of a busy machine, and new pods wait for its compiler.
+    "resources.requests.cpu=250m",
 ];
 
 /// What keeps Cilium away from the machine. `--cni-set` cannot change these.

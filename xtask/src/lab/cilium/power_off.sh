@@ -21,9 +21,10 @@ for family in -4 -6; do
   [[ -n $(ip "$family" rule list table local) ]] || ip "$family" rule add priority 0 table local
   ip "$family" rule add priority 32766 table main
   # Its proxy's tables, and its routes to other nodes' pods.
-  for routes in "table 2004" "table 2005"; do
-    # shellcheck disable=SC2086 # Two words.
-    ip "$family" route flush $routes || true
+  for table in 2004 2005; do
+    # This fails for a table that has never had a route.
+    ip "$family" route flush table "$table" || true
   done
-  ip "$family" route list proto kernel | sed -n 's/^\([^ ]*\) via .*/route delete \1/p' | ip -batch -
+  ip "$family" route list proto kernel | sed -n 's/^\([^ ]*\) via .*/route delete \1/p' | ip "$family" -batch -
 done
+ip -4 rule add priority 32767 table default
