@@ -33,11 +33,14 @@ pub const FINALIZER: &str = "network.cozystack.io/protection";
 /// The ResourceQuota key that limits a namespace's claims.
 pub const CLAIM_QUOTA: &str = "count/publicipclaims.network.cozystack.io";
 
-/// A Node may be registered with this taint. It is removed once the node's agent runs.
+/// Keeps pods off a new Node until its agent runs. The controller adds it, or the Node registers
+/// with it.
 pub const AGENT_NOT_READY_TAINT: &str = "network.cozystack.io/agent-not-ready";
 
 /// On a workload: the name of a claim in its own namespace. A pod may have a list.
 pub const CLAIM_ANNOTATION: &str = "network.cozystack.io/public-ip-claim";
+/// On a Service: `cni` leaves its packets to the CNI. Lodestone holds and announces the address.
+pub const DATAPATH_ANNOTATION: &str = "network.cozystack.io/datapath";
 /// `"true"` on the class of claims that name none.
 pub const DEFAULT_CLASS_ANNOTATION: &str = "publicipclass.network.cozystack.io/is-default-class";
 /// On a claim that `autoClaim` made: the name of its Service.
@@ -69,10 +72,14 @@ pub mod condition {
     pub const PORTS_AVAILABLE: &str = "PortsAvailable";
     /// None of a node's maps is nearly full.
     pub const HAS_ROOM: &str = "HasRoom";
+    /// A node's agent has found no fault of the node as a whole.
+    pub const HEALTHY: &str = "Healthy";
     /// On a Service: it has the claim that it asks for.
     pub const SERVICE_ATTACHED: &str = "network.cozystack.io/Attached";
     /// On a Service: it has another backend's pin. The message lists what the controller wrote.
     pub const SERVICE_PINNED: &str = "network.cozystack.io/Pinned";
+    /// The reason of `SERVICE_ATTACHED` on a Service whose packets the CNI serves.
+    pub const DELEGATED: &str = "Delegated";
 
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 

@@ -21,6 +21,12 @@ use serde::{Deserialize, Serialize};
         type_ = "string",
         json_path = r#".status.conditions[?(@.type=="HasRoom")].status"#
     ),
+    printcolumn(
+        name = "Healthy",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Healthy")].status"#
+    ),
+    printcolumn(name = "Pod network", type_ = "string", json_path = ".status.podNetwork"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 pub struct PublicIPNodeSpec {
@@ -34,8 +40,13 @@ pub struct PublicIPNodeSpec {
 
 /// The state of the node's datapath.
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
+#[serde(rename_all = "camelCase")]
 pub struct PublicIPNodeStatus {
-    /// `HasRoom`: no map of the node is more than four fifths full.
+    /// What the agent has seen of the node's CNI. Absent until a pod has run there.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub pod_network: String,
+    /// `HasRoom`: no map of the node is more than four fifths full. `Healthy`: the agent has found
+    /// no fault of the node as a whole. Otherwise the message has each one's cause and fix.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }

@@ -78,9 +78,10 @@ struct Args {
     provisioner_dir: PathBuf,
     #[command(flatten)]
     log: lodestone_telemetry::log::Options,
-    /// Only waits until this DaemonSet is ready on all its nodes. The chart's uninstall uses it.
-    #[arg(long, value_name = "NAME")]
-    await_daemon_set: Option<String>,
+    /// Only finishes an uninstall: removes the taint that waits for an agent from every node, and
+    /// waits until this DaemonSet is ready on all its nodes.
+    #[arg(long, value_name = "DAEMON_SET")]
+    finish_uninstall: Option<String>,
 }
 
 type Networks = Vec<IpNet>;
@@ -100,7 +101,8 @@ async fn main() -> Result<()> {
     let args = Args::parse();
     args.log.start();
     let client = Client::try_default().await.context("cannot configure the Kubernetes client")?;
-    if let Some(name) = &args.await_daemon_set {
+    if let Some(name) = &args.finish_uninstall {
+        apiserver::taints::remove_all(&client).await;
         apiserver::rollout::finished(client, name).await;
         return Ok(());
     }

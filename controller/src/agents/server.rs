@@ -26,6 +26,7 @@ use super::classify::classify;
 use super::tls;
 use crate::apiserver::in_time;
 use crate::decide::node;
+use crate::decide::node_status::NodeState;
 use crate::engine::AgentEvent;
 use crate::health::Metrics;
 
@@ -158,7 +159,12 @@ impl Session {
         let links = facts.links.iter().cloned().map(node::from_proto).collect();
         self.tell(AgentEvent::Life(facts.life)).await?;
         self.tell(AgentEvent::Links(links)).await?;
-        self.tell(AgentEvent::FullMaps(facts.full_maps.clone())).await
+        let state = NodeState {
+            pod_network: facts.pod_network.clone(),
+            faults: facts.faults.iter().cloned().collect(),
+            full_maps: facts.full_maps.iter().cloned().collect(),
+        };
+        self.tell(AgentEvent::State(state)).await
     }
 
     async fn send(&self) -> Result<Infallible, Status> {

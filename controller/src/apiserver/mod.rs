@@ -4,6 +4,7 @@ pub mod default_class;
 pub mod lean;
 pub mod lease;
 pub mod rollout;
+pub mod taints;
 pub mod watch;
 pub mod writer;
 

@@ -9,7 +9,7 @@ use lodestone_api::{AUTO_CLAIM_LABEL, Attachment, PublicIPClaim, Sharing, Target
 use lodestone_proto::blocks;
 
 use super::workload::Workload;
-use super::{Cause, backend, bind, endpoints, pod};
+use super::{Cause, backend, bind, delegated, endpoints, pod};
 use crate::index::{Identity, Index, Pod, Service};
 use crate::object::{Key, MetaExt};
 
@@ -147,7 +147,10 @@ pub fn check(
              PreferDualStack, or the claim's family to Dual.",
         )
     } else {
-        backend::check_workload(index, addresses, workload)
+        backend::check_workload(index, addresses, workload)?;
+        let is_ours = index.foreign_class(addresses).is_none();
+        let service = workload.service().filter(|service| is_ours && service.datapath.is_delegated);
+        service.map_or(Ok(()), |service| delegated::check(index, service))
     }
 }
 

@@ -185,8 +185,18 @@ pub fn ready(fleet: &Fleet, attachments: &Attachments) -> Result<Cause, Cause> {
     let served =
         attachments.addresses.iter().filter_map(|ip| fleet.plans.get(ip)?.serving.as_ref());
     match served.map(|serving| &serving.unready).reduce(|a, b| if a.is_some() { a } else { b }) {
-        Some(None) => Ok(Cause::new("Serving", "A packet sent now is served.")),
+        Some(None) => Ok(serving(attachments)),
         Some(Some(cause)) => Err(cause.clone()),
         None => Err(Cause::new("NotServed", "Its class is not served by Lodestone's agents.")),
     }
+}
+
+fn serving(attachments: &Attachments) -> Cause {
+    let all = attachments.attached.iter();
+    let delegated = list(all.filter(|one| one.service().is_some_and(|s| s.datapath.is_delegated)));
+    let message = match delegated.as_str() {
+        "" => "A packet sent now is served.".into(),
+        names => format!("It is announced. The CNI serves the packets of {names}."),
+    };
+    Cause::new("Serving", message)
 }

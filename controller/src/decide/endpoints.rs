@@ -56,7 +56,7 @@ pub fn of<'a>(
 }
 
 /// If the endpoint may be served: its node, which one outside the cluster does not have.
-fn place<'a>(
+pub fn place<'a>(
     index: &'a Index,
     service: &Service,
     slice: &Slice,
@@ -72,8 +72,23 @@ fn place<'a>(
 
 /// Whether every port has a ready endpoint in `family`.
 pub fn can_serve(index: &Index, service: &Service, family: IpFamily) -> bool {
-    of(index, service, family)
-        .all(|(_, backends)| backends.values().any(|backend| backend.can_serve(index)))
+    of(index, service, family).all(|(_, backends)| is_served(index, service, &backends))
+}
+
+/// Whether a port with these backends takes new connections.
+pub fn is_served(index: &Index, service: &Service, backends: &Backends) -> bool {
+    if !service.datapath.is_delegated {
+        return backends.values().any(|backend| backend.can_serve(index));
+    }
+    // The CNI needs no agent beside the pod, and no pod at all for a port of its own proxy.
+    backends.values().any(|backend| backend.ready)
+        || backends.is_empty() && is_proxied(index, service)
+}
+
+fn is_proxied(index: &Index, service: &Service) -> bool {
+    let mut slices = index.slices_of(&Key::of(&service.metadata));
+    service.datapath.is_cilium_proxy
+        || !service.has_selector && slices.any(|s| s.addresses().any(|ip| s.is_placeholder(ip)))
 }
 
 /// Explains endpoints that get no traffic.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use lodestone_proto::succession::is_lost;
 
+use super::node_status::NodeState;
 use super::plan::Plan;
 use super::speakers::Speakers;
 use crate::index::{Index, Relation};
@@ -40,7 +41,7 @@ struct Agent {
     streams: usize,
     acked: u64,
     unheard: Vec<String>,
-    full_maps: Option<Vec<String>>,
+    state: Option<NodeState>,
     problems: BTreeMap<IpAddr, String>,
 }
 
@@ -72,12 +73,12 @@ impl Fleet {
     }
 
     /// `None` until the node's agent has said.
-    pub fn full_maps(&self, node: &str) -> Option<&[String]> {
-        self.agents.get(node)?.full_maps.as_deref()
+    pub fn state(&self, node: &str) -> Option<&NodeState> {
+        self.agents.get(node)?.state.as_ref()
     }
 
-    pub fn set_full_maps(&mut self, node: &str, warnings: Vec<String>) {
-        self.agents.entry(node.into()).or_default().full_maps = Some(warnings);
+    pub fn set_state(&mut self, node: &str, state: NodeState) {
+        self.agents.entry(node.into()).or_default().state = Some(state);
     }
 
     pub fn expect(&mut self, node: &str) {

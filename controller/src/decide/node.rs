@@ -2,41 +2,18 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::ObjectMeta;
-use lodestone_api::condition::HAS_ROOM;
-use lodestone_api::{Hook, Link, PublicIPNode, PublicIPNodeSpec, PublicIPNodeStatus};
+use lodestone_api::{Hook, Link, PublicIPNode, PublicIPNodeSpec};
 use lodestone_proto::agent as proto;
 
 use super::fleet::Fleet;
-use super::{Cause, Conditions};
+use super::node_status;
 use crate::index::Index;
 use crate::object::Kind;
 use crate::write::Write;
 
 pub fn decide(index: &Index, fleet: &Fleet, name: &str, now: Timestamp) -> Option<Write> {
     store(index, name)
-        .or_else(|| untaint(index, name).filter(|_| fleet.is_connected(name)))
-        .or_else(|| report_room(index.stored_links.get(name)?, fleet.full_maps(name)?, now))
-}
-
-fn report_room(stored: &PublicIPNode, full_maps: &[String], now: Timestamp) -> Option<Write> {
-    let has_room = match full_maps {
-        [] => Ok(Cause::new("HasRoom", "No map is nearly full.")),
-        _ => Err(Cause::new("MapFull", full_maps.join(" "))),
-    };
-    let old = stored.status.as_ref();
-    // The spec changes with each loss of the node, which says nothing about its maps.
-    let conditions =
-        Conditions { old: old.map_or(&[], |status| &status.conditions), generation: None, now };
-    let status = PublicIPNodeStatus { conditions: vec![conditions.make(HAS_ROOM, &has_room)] };
-    Write::status(Kind::PublicIPNode, &stored.metadata, old, &status)
-}
-
-fn untaint(index: &Index, name: &str) -> Option<Write> {
-    let (version, others) = index.nodes.get(name)?.awaits_agent.as_ref()?;
-    let resource_version = Some(version.clone());
-    let meta = ObjectMeta { name: Some(name.into()), resource_version, ..ObjectMeta::default() };
-    Some(Write::taints(&meta, others))
+        .or_else(|| node_status::decide(index.stored_links.get(name)?, fleet.state(name)?, now))
 }
 
 fn store(index: &Index, name: &str) -> Option<Write> {

@@ -18,7 +18,7 @@ use super::attach::{self, Attachments};
 use super::elect::{self, Elected, Election};
 use super::fleet::Fleet;
 use super::routes::{self, Route, Routes};
-use super::{Cause, blocks, pod};
+use super::{Cause, blocks, delegated, pod};
 use crate::index::{Identity, Index, Port, PublicIPExt};
 use crate::object::Key;
 
@@ -52,6 +52,8 @@ pub struct Serving {
     staged: u64,
     /// Each port of the attached Services, and whether it has a ready endpoint.
     ports: BTreeMap<Port, bool>,
+    /// Those of them that the CNI serves.
+    delegated: Vec<Port>,
     /// The EgressIdentity that has it, and its generation.
     identity: Option<(Key, Option<i64>)>,
 }
@@ -127,9 +129,11 @@ impl<'a> Planner<'a> {
         }
         let routes = routes::of(index, &attachments, family);
         let attached = routes.iter().filter(|(_, route)| route.attached);
+        let delegated = routes.iter().filter(|(_, route)| route.is_delegated());
         let mut plan = Serving {
             workloads: attachments.attached.iter().map(|workload| workload.target()).collect(),
             ports: attached.map(|(port, route)| (*port, route.is_served(index))).collect(),
+            delegated: delegated.map(|(port, _)| *port).collect(),
             ..Serving::default()
         };
         address.ports = routes::for_agents(&routes, family);
@@ -256,8 +260,8 @@ impl<'a> Planner<'a> {
         let (was, before) = (old.serving.as_ref()?, &old.address);
         let [old_l2, new_l2] = [before.l2.as_ref(), address.l2.as_ref()]
             .map(|l2| (self.attracting(l2), l2.map(|l2| &l2.interfaces)));
-        let same = (&was.workloads, &was.ports, &was.identity)
-            == (&plan.workloads, &plan.ports, &plan.identity)
+        let same = (&was.workloads, &was.ports, &was.delegated, &was.identity)
+            == (&plan.workloads, &plan.ports, &plan.delegated, &plan.identity)
             && (old_l2, &before.pod) == (new_l2, &address.pod)
             && is_announced(before) == is_announced(address)
             && address.grants.iter().all(|grant| has_grant(before, &grant.node));
@@ -324,7 +328,9 @@ impl<'a> Planner<'a> {
         plan.awaited.extend(nodes().filter(|node| lags(node)).map(String::from));
         // A node whose agent is away is not waited for, unless a port or the pods have no other.
         let stranded = |route: &Route| {
-            route.attached && route.ready().all(|node| node.is_some_and(|n| lags(n)))
+            route.attached
+                && !route.is_delegated()
+                && route.ready().all(|node| node.is_some_and(|n| lags(n)))
         };
         let announced = !uses_l2 || holder.is_some_and(|node| !lags(node) && is_up(node));
         if !announced
@@ -337,7 +343,8 @@ impl<'a> Planner<'a> {
                 "It waits for nodes to acknowledge it. If this lasts, check their agents.";
             return Err(Cause::new("Announcing", message));
         }
-        Ok(())
+        let attracting = holder.into_iter().chain(plan.announcers.iter().map(String::as_str));
+        delegated::check_served(routes, ip, &Vec::from_iter(attracting))
     }
 
     fn check_workloads(

@@ -14,7 +14,7 @@ pub type Routes<'a> = BTreeMap<Port, Route<'a>>;
 
 pub struct Route<'a> {
     backends: Backends<'a>,
-    service: &'a Service,
+    pub service: &'a Service,
     /// Otherwise it is listed only so that a displaced Service's connections drain.
     pub attached: bool,
 }
@@ -26,7 +26,17 @@ impl<'a> Route<'a> {
     }
 
     pub fn is_served(&self, index: &Index) -> bool {
-        self.backends.values().any(|backend| backend.can_serve(index))
+        endpoints::is_served(index, self.service, &self.backends)
+    }
+
+    pub fn is_delegated(&self) -> bool {
+        self.service.datapath.is_delegated
+    }
+
+    /// It has `externalTrafficPolicy: Local`, and pods for that to apply to.
+    pub fn wants_local_pod(&self) -> bool {
+        let has_pods = !self.is_delegated() || self.ready().flatten().next().is_some();
+        self.attached && self.service.local && has_pods
     }
 
     pub fn serving_nodes(&self, index: &Index) -> BTreeSet<&'a String> {
@@ -45,10 +55,15 @@ pub fn of<'a>(index: &'a Index, attachments: &Attachments<'a>, family: IpFamily)
         attachments.pod().is_none()
             && (attachments.identity().is_none() || !blocks::PORTS.contains(&port.number))
     };
-    for service in attachments.displaced.iter().filter_map(|(workload, _)| workload.service()) {
+    // Connections cannot pass between the CNI's datapath and ours, so only ours drain.
+    let displaced = attachments.displaced.iter().filter_map(|(workload, _)| workload.service());
+    for service in displaced.filter(|service| !service.datapath.is_delegated) {
         for (port, backends) in
             endpoints::of(index, service, family).filter(|(port, _)| is_free(port))
         {
+            if routes.get(&port).is_some_and(Route::is_delegated) {
+                continue;
+            }
             for (target, mut backend) in backends {
                 backend.ready = false;
                 let draining = Route { backends: Backends::new(), service, attached: false };
@@ -60,9 +75,14 @@ pub fn of<'a>(index: &'a Index, attachments: &Attachments<'a>, family: IpFamily)
 }
 
 /// The nodes with a ready endpoint for every port that has `externalTrafficPolicy: Local`.
+/// Failing that, the delegated ports decide: the CNI drops what we would send to another node.
 pub fn preferred_nodes<'a>(index: &Index, routes: &Routes<'a>) -> BTreeSet<&'a String> {
-    let local = routes.values().filter(|route| route.attached && route.service.local);
-    local.map(|route| route.serving_nodes(index)).reduce(|a, b| &a & &b).unwrap_or_default()
+    let common = |counts: fn(&Route<'a>) -> bool| {
+        let local = routes.values().filter(|route| route.wants_local_pod() && counts(route));
+        let nodes = local.map(|route| route.serving_nodes(index)).reduce(|a, b| &a & &b);
+        nodes.filter(|nodes| !nodes.is_empty())
+    };
+    common(|_| true).or_else(|| common(Route::is_delegated)).unwrap_or_default()
 }
 
 /// Whether every port has `externalTrafficPolicy: Local`, and none has a ready endpoint.
@@ -73,10 +93,12 @@ pub fn wait_for_local_pods(index: &Index, routes: &Routes) -> bool {
 }
 
 pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
-    let total: usize = routes.values().map(|route| route.backends.len()).sum();
+    let own = routes.values().filter(|route| !route.is_delegated());
+    let total: usize = own.map(|route| route.backends.len()).sum();
     let share = if total > MAX_PER_ADDRESS { MAX_PER_ADDRESS / routes.len() } else { total };
     let port = |(port, route): (&Port, &Route)| {
         let mut endpoints: Vec<_> = (route.backends.iter())
+            .filter(|_| !route.is_delegated())
             .map(|((ip, port), backend)| proto::Endpoint {
                 ip: ip.to_string(),
                 port: (*port).into(),
@@ -91,10 +113,10 @@ pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
         }
         let sources = route.service.source_ranges(family);
         proto::Port {
-            delegated: false,
             protocol: port.protocol.into(),
             port: port.number.into(),
             endpoints,
+            delegated: route.is_delegated(),
             local: route.service.local,
             affinity_seconds: route.service.affinity_seconds,
             restricted: sources.is_some(),

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{LoadBalancerIngress, LoadBalancerStatus, Servic
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use lodestone_api::address::IpFamily;
-use lodestone_api::condition::{BOUND, SERVICE_ATTACHED, SERVICE_PINNED};
+use lodestone_api::condition::{BOUND, DELEGATED, SERVICE_ATTACHED, SERVICE_PINNED};
 use lodestone_api::{
     AUTO_CLAIM_LABEL, CLAIM_ANNOTATION, FINALIZER, Family, LOAD_BALANCER_CLASS, PublicIPClaim,
     PublicIPClaimSpec,
@@ -14,8 +14,8 @@ use lodestone_api::{
 
 use super::pin::{self, Pin, Step};
 use super::workload::Workload;
-use super::{Cause, Conditions, Decision, attach, bind, class, endpoints, list};
-use crate::index::{Balancer, IP_MODE, Index, Service};
+use super::{Cause, Conditions, Decision, attach, bind, class, delegated, endpoints, list};
+use crate::index::{Balancer, Index, Service};
 use crate::object::{Key, Kind, MetaExt};
 use crate::write::{Role, Write};
 
@@ -99,13 +99,17 @@ fn with_claim(index: &Index, service: &Service, claim: &PublicIPClaim, now: Time
         return pin.and_then(|pin| publish(service, Some(&grant), Some(&pin), now)).into();
     }
     let being_bound = attachments.addresses.is_empty() && claim.condition(BOUND).is_none();
-    let warnings = match &grant {
+    let mut warnings = match &grant {
+        Ok(addresses) if service.datapath.is_delegated => {
+            closed_families(service, addresses).collect()
+        }
         Ok(addresses) => {
             closed_families(service, addresses).chain(endpoints::warnings(index, service)).collect()
         }
         Err(_) if being_bound => Vec::new(),
         Err(cause) => vec![cause.clone()],
     };
+    warnings.extend(delegated::misspelt_annotation(service));
     Decision { write: publish(service, Some(&grant), None, now), warnings, hint: None }
 }
 
@@ -136,13 +140,20 @@ fn publish(
         Step::Edit(write) => return Some(write),
         Step::Record(state) => state,
     };
+    let mode = service.ip_mode();
     let ingress: Vec<_> = match (grant, pin) {
-        (Some(Ok(addresses)), None) => addresses.iter().map(ingress).collect(),
+        (Some(Ok(addresses)), None) => addresses.iter().map(|ip| ingress(ip, mode)).collect(),
         // MetalLB keeps serving an address for as long as the status has it.
         (_, None) if service.recorded_pin().is_some() => Vec::new(),
         _ => service.foreign_ingress().cloned().collect(),
     };
-    let has = |ips| Cause::new("Attached", format!("It has {}.", list(ips)));
+    let has = |ips| match list(ips) {
+        // `Service::foreign_ingress` reads the addresses back from this message.
+        ips if service.datapath.is_delegated && pin.is_none() => {
+            Cause::new(DELEGATED, format!("It has {ips}. The CNI serves its packets."))
+        }
+        ips => Cause::new("Attached", format!("It has {ips}.")),
+    };
     let ours = Conditions { old: &service.conditions, generation: None, now };
     let mut conditions = service.conditions.clone();
     ours.set(&mut conditions, SERVICE_ATTACHED, grant.map(|grant| grant.clone().map(has)).as_ref());
@@ -157,15 +168,15 @@ fn publish(
     let write =
         Write::status(Kind::Service, &service.metadata, Some(&old), &status(ingress, conditions))?;
     Some(Write {
-        role: Role::Contestable(format!("{:?} {grant:?} {pinned:?}", service.metadata.uid)),
+        role: Role::Contestable(format!("{:?} {grant:?} {pinned:?} {mode}", service.metadata.uid)),
         ..write
     })
 }
 
-fn ingress(ip: &IpAddr) -> LoadBalancerIngress {
+fn ingress(ip: &IpAddr, mode: &str) -> LoadBalancerIngress {
     LoadBalancerIngress {
         ip: Some(ip.to_string()),
-        ip_mode: Some(IP_MODE.into()),
+        ip_mode: Some(mode.into()),
         ..Default::default()
     }
 }

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::{Engine, Now};
 use crate::decide::Cause;
+use crate::decide::node_status::NodeState;
 use crate::index::Backend;
 use crate::object::{Key, Kind};
 
@@ -25,7 +26,7 @@ pub enum AgentEvent {
     Sessions(Vec<Session>),
     /// The nodes that answer none of its probes.
     Unheard(Vec<String>),
-    FullMaps(Vec<String>),
+    State(NodeState),
     Acked {
         revision: u64,
         problems: BTreeMap<IpAddr, String>,
@@ -102,8 +103,8 @@ impl Engine {
             }
             AgentEvent::Life(life) => self.index.raise_life(node, life, &mut self.affected),
             AgentEvent::Sessions(sessions) => self.hear_sessions(node, sessions),
-            AgentEvent::FullMaps(warnings) => {
-                self.fleet.set_full_maps(node, warnings);
+            AgentEvent::State(state) => {
+                self.fleet.set_state(node, state);
                 self.affected.nodes.insert(node.clone());
             }
             AgentEvent::Unheard(nodes) => {

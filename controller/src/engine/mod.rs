@@ -14,6 +14,7 @@ mod line;
 mod outbound;
 mod queue;
 mod routing;
+mod vacancies;
 mod versions;
 
 use std::borrow::Cow;
@@ -35,6 +36,7 @@ pub use self::intake::AgentEvent;
 use self::line::Line;
 use self::outbound::Outbound;
 use self::queue::{Queue, Subject, Urgency};
+use self::vacancies::Vacancies;
 use self::versions::Versions;
 use crate::decide::backend::Order;
 use crate::decide::fleet::Fleet;
@@ -95,6 +97,7 @@ pub struct Engine {
     queue: Queue,
     line: Line,
     contests: Contests,
+    vacancies: Vacancies,
     /// Why the API server refused a subject's last write.
     refusals: BTreeMap<Subject, Cause>,
     events: Events,
@@ -163,6 +166,10 @@ impl Engine {
             self.fleet.forget(name);
             self.index.reported_links.remove(name);
             self.index.lives.remove(name);
+        }
+        // Its taint races the scheduler.
+        if !self.index.has_agent(name) {
+            self.queue.push(Subject::Node(name.clone()), Urgency::Urgent);
         }
         let node = decide::node::for_agents(&self.index, name);
         if self.revision > 0 && node.is_some() && !self.listed_nodes.contains_key(name) {
@@ -282,7 +289,12 @@ impl Engine {
             Subject::Claim(key) => decide::claim::decide(index, fleet, key, now.wall),
             Subject::Address(ip) => decide::public_ip::decide(index, fleet, *ip, now.wall),
             Subject::Service(key) => decide::service::decide(index, key, now.wall),
-            Subject::Node(name) => decide::node::decide(index, fleet, name, now.wall).into(),
+            Subject::Node(name) => {
+                let deadline = self.vacancies.wait(index, name, now.monotonic);
+                deadline.into_iter().for_each(|due| self.queue.wake_at(subject.clone(), due));
+                let taint = decide::taint::decide(index, fleet, name, deadline.is_some());
+                taint.or_else(|| decide::node::decide(index, fleet, name, now.wall)).into()
+            }
             Subject::Identity(key) => decide::identity::decide(index, fleet, key, now.wall),
             Subject::Peer(name) => decide::peer::decide(index, fleet, name, now.wall),
             Subject::Pod(key) => decide::pod::decide(index, fleet, key),

@@ -29,7 +29,7 @@ pub enum Subject {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// Packets are dropped until it is written.
+    /// Packets are dropped, or may leak, until it is written.
     Urgent,
     Normal,
     /// The address is served meanwhile, and thousands may come at once.

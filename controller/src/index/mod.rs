@@ -2,9 +2,12 @@
 
 mod address_set;
 mod backend;
+mod datapath;
+mod departed;
 mod identity;
 mod internal;
 mod inventory;
+mod new_nodes;
 mod peering;
 mod pod;
 mod pool;
@@ -23,11 +26,12 @@ pub use self::address_set::AddressSet;
 pub use self::backend::{Backend, Standing, Trouble};
 pub use self::identity::{Identity, Selection};
 pub use self::inventory::{ClaimExt, PublicIPExt};
+pub use self::new_nodes::{NewNodes, Taints};
 pub use self::peering::{Announcement, Peering};
 pub use self::pod::{MIRROR_ANNOTATION, Pod};
 pub use self::pool::Pool;
 pub use self::relation::Relation;
-pub use self::service::{Balancer, IP_MODE, Mark, Marks, Port, Service};
+pub use self::service::{Balancer, Mark, Marks, Port, Service};
 pub use self::update::Affected;
 pub use self::views::{Health, Labels, Node, NodeLink, Slice};
 use crate::object::Key;
@@ -54,6 +58,7 @@ pub struct Index {
     pub identities: BTreeMap<Key, Identity>,
     pub pods: BTreeMap<Key, Pod>,
     pub nodes: BTreeMap<String, Node>,
+    pub new_nodes: NewNodes,
     pub stored_links: BTreeMap<String, PublicIPNode>,
     /// What agents have told this leader. It is newer than `stored_links`.
     pub reported_links: BTreeMap<String, Vec<Link>>,
@@ -63,6 +68,7 @@ pub struct Index {
     pub namespaces: BTreeMap<String, Labels>,
     pub quotas: BTreeMap<Key, usize>,
     slices: BTreeMap<Key, Slice>,
+    departed: departed::Departed,
     service_networks: BTreeMap<String, Vec<IpNet>>,
     /// The highest life known of each node. See `lodestone_proto::succession`.
     pub lives: BTreeMap<String, u64>,

@@ -9,16 +9,19 @@ use k8s_openapi::api::core::v1::{self, LoadBalancerIngress};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::ObjectMeta;
 use lodestone_api::address::{IpFamily, parse_networks};
-use lodestone_api::condition::{SERVICE_ATTACHED, SERVICE_PINNED};
+use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED, SERVICE_PINNED};
 use lodestone_api::{
     CLAIM_ANNOTATION, LOAD_BALANCER_CLASS, SOURCE_RANGES_ANNOTATION, SWITCHING_ANNOTATION,
 };
 use lodestone_proto::agent::Protocol;
 
+use super::datapath::{Datapath, has_selector};
 use crate::object::{Key, MetaExt};
 
-/// Tells kube-proxy to leave the address alone.
-pub const IP_MODE: &str = "Proxy";
+/// The `ipMode` that tells kube-proxy and the CNI to leave an address alone.
+const PROXY: &str = "Proxy";
+/// The `ipMode` that tells them to serve it.
+const VIP: &str = "VIP";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 pub struct Service {
@@ -27,6 +30,10 @@ pub struct Service {
     pub balancer: Balancer,
     /// The value of the claim annotation.
     pub named_claim: Option<String>,
+    pub datapath: Datapath,
+    pub has_selector: bool,
+    /// `publishNotReadyAddresses`.
+    pub publishes_unready: bool,
     pub families: Vec<IpFamily>,
     /// The ports, with their names.
     pub ports: BTreeMap<Port, String>,
@@ -124,6 +131,9 @@ impl Service {
             named_claim: (meta.annotation(CLAIM_ANNOTATION).map(str::trim))
                 .filter(|name| !name.is_empty())
                 .map(String::from),
+            datapath: Datapath::of(&meta, &spec),
+            has_selector: has_selector(&spec),
+            publishes_unready: spec.publish_not_ready_addresses == Some(true),
             affinity_seconds: affinity_seconds(&spec),
             source_ranges: source_ranges(&meta, &spec),
             local: spec.external_traffic_policy.as_deref() == Some("Local"),
@@ -172,13 +182,30 @@ impl Service {
         Some(record.message.split(", ").filter_map(Mark::parse))
     }
 
+    pub fn ip_mode(&self) -> &'static str {
+        if self.datapath.is_delegated { VIP } else { PROXY }
+    }
+
+    /// Its status tells the CNI to serve `ip`.
+    pub fn offers_to_cni(&self, ip: IpAddr) -> bool {
+        let is_it = |entry: &&LoadBalancerIngress| entry.ip.iter().any(|own| own.parse() == Ok(ip));
+        self.ingress.iter().filter(is_it).any(|entry| entry.ip_mode.as_deref() != Some(PROXY))
+    }
+
     /// The entries of `status.loadBalancer` that something else wrote. Ours are always written
-    /// together with our condition, and never beside a pin.
+    /// together with our condition, and never beside a pin. Other balancers write the mode `VIP`
+    /// too, so such an entry is ours only if the condition's message has its address.
     pub fn foreign_ingress(&self) -> impl Iterator<Item = &LoadBalancerIngress> {
         let attached = self.is(SERVICE_ATTACHED) && self.recorded_pin().is_none();
-        self.ingress
-            .iter()
-            .filter(move |entry| !attached || entry.ip_mode.as_deref() != Some(IP_MODE))
+        let record =
+            self.conditions.iter().find(|c| c.type_ == SERVICE_ATTACHED && c.reason == DELEGATED);
+        let is_ours = move |entry: &LoadBalancerIngress| {
+            let words = record.into_iter().flat_map(|record| record.message.split(' '));
+            let mut words = words.map(|word| word.trim_end_matches([',', '.']));
+            entry.ip_mode.as_deref() == Some(PROXY)
+                || words.any(|word| entry.ip.as_deref() == Some(word))
+        };
+        self.ingress.iter().filter(move |entry| !attached || !is_ours(entry))
     }
 
     /// The addresses that it has from anyone but us.

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::views::{self, Node};
 use super::{
     AddressSet, Balancer, ClaimExt, Identity, Index, NodeLink, Pod, Pool, PublicIPExt, Service,
-    Slice, peering, pool,
+    Slice, Taints, peering, pool,
 };
 use crate::object::{Key, Kind, MetaExt};
 
@@ -98,7 +98,10 @@ impl Index {
             }
             Kind::Service => self.set_service(key, typed(object)?.map(Service::new), affected),
             Kind::Slice => self.set_slice(key, object.and_then(Slice::read), affected),
-            Kind::Pod => self.set_pod(key, object.and_then(Pod::read), affected),
+            Kind::Pod => {
+                self.note_agent_pod(key, object, affected);
+                self.set_pod(key, object.and_then(Pod::read), affected);
+            }
             Kind::Identity => self.set_identity(key, typed(object)?.map(Identity::new), affected),
             Kind::Peer => self.set_peer(&key.name, typed(object)?, affected),
             Kind::Secret => {
@@ -116,6 +119,7 @@ impl Index {
                 affected.nodes.insert(key.name.clone());
             }
             Kind::Node => {
+                self.set_taints(&key.name, object.map(Taints::read), affected);
                 if changes(&mut self.nodes, &key.name, object.map(Node::read)) {
                     affected.nodes.insert(key.name.clone());
                     affected.elections = true;
@@ -166,6 +170,7 @@ impl Index {
             let links = links.map(|links| links.iter().map(NodeLink::new).collect());
             affected.elections |= changes(&mut self.links, node, links);
         }
+        self.survey_identities(affected);
         affected.peerings |= affected.elections || affected.rules;
         let network_changed =
             affected.elections && (self.survey_network() | self.survey_internal(affected));
@@ -343,6 +348,7 @@ impl Index {
             return;
         }
         affected.elections |= *key == api_servers();
+        self.departed.follow(key, new);
         let service = |slice: Option<&Slice>| Some(key.sibling(&slice?.service));
         self.slices_by_service.relink(key, service(old), service(new));
         self.slices_by_address.relink(
@@ -364,6 +370,16 @@ impl Index {
         let addresses =
             |pod: Option<&Pod>| pod.map(|pod| pod.addresses.clone()).unwrap_or_default();
         self.pods_by_address.relink(key, addresses(old), addresses(new));
+        for ip in addresses(old).into_iter().filter(|ip| !addresses(new).contains(ip)) {
+            let was_served = |slice: &&Key| {
+                slice.namespace == key.namespace
+                    && (old.is_some_and(|old| !old.host_network)
+                        || self.slices[*slice].from_selector)
+            };
+            for slice in self.slices_by_address.get(&ip).filter(was_served) {
+                self.departed.insert(slice, ip);
+            }
+        }
         let [before, after] = [old, new]
             .map(|pod| pod.into_iter().flat_map(|pod| &pod.claims).map(|name| key.sibling(name)));
         for claim in before.clone().chain(after.clone()) {

@@ -2,10 +2,10 @@
 //! whether a change matters.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
-use lodestone_api::{AGENT_NOT_READY_TAINT, CLAIM_QUOTA, Link};
+use lodestone_api::{CLAIM_QUOTA, Link};
 use serde_json::Value;
 
 pub type Labels = BTreeMap<String, String>;
@@ -56,21 +56,14 @@ pub struct Node {
     pub internal_ips: Vec<IpAddr>,
     pub pod_networks: Vec<IpNet>,
     pub cordoned: bool,
-    /// While it has the taint that waits for its agent: its resource version, and its other taints.
-    pub awaits_agent: Option<(String, Vec<Value>)>,
 }
 
 impl Node {
     pub fn read(node: &Value) -> Self {
         let (spec, status) = (&node["spec"], &node["status"]);
-        let (ours, others): (Vec<_>, _) = items(&spec["taints"])
-            .cloned()
-            .partition(|taint| taint["key"] == AGENT_NOT_READY_TAINT);
         Self {
             pod_networks: networks(&spec["podCIDRs"]),
             cordoned: spec["unschedulable"] == true,
-            awaits_agent: (!ours.is_empty())
-                .then(|| (text(&node["metadata"]["resourceVersion"]), others)),
             uid: text(&node["metadata"]["uid"]),
             labels: labels(node),
             ready: items(&status["conditions"])
@@ -123,6 +116,9 @@ pub struct Slice {
     /// Target ports by the name of the Service's port.
     pub ports: BTreeMap<String, u16>,
     pub endpoints: Vec<(IpAddr, Health)>,
+    /// An address that `endpoints` lacks, because it is not an endpoint's first or cannot be
+    /// parsed. A CNI may use it all the same.
+    pub unread_address: Option<String>,
 }
 
 impl Slice {
@@ -145,13 +141,21 @@ impl Slice {
             };
             Some((ip(&endpoint["addresses"][0])?, health))
         };
+        let all = items(&slice["endpoints"]).flat_map(|one| items(&one["addresses"]).enumerate());
+        let mut unread = all.filter(|(place, address)| *place > 0 || ip(address).is_none());
         Some(Self {
+            unread_address: unread.next().map(|(_, address)| text(address)),
             service: labels["kubernetes.io/service-name"].as_str()?.into(),
             from_selector: labels["endpointslice.kubernetes.io/managed-by"]
                 == "endpointslice-controller.k8s.io",
             ports: items(&slice["ports"]).filter_map(port).collect(),
             endpoints: items(&slice["endpoints"]).filter_map(endpoint).collect(),
         })
+    }
+
+    /// Cilium lists this endpoint for a Service that its proxy serves, and sends nothing to it.
+    pub fn is_placeholder(&self, ip: IpAddr) -> bool {
+        ip == Ipv4Addr::new(192, 192, 192, 192) && self.ports.values().all(|port| *port == 9999)
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {

@@ -37,7 +37,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
-  # Only to remove the taint network.cozystack.io/agent-not-ready.
+  # Only to add and remove the taint network.cozystack.io/agent-not-ready.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
@@ -153,10 +153,11 @@ spec:
         object.spec.?unschedulable == oldObject.spec.?unschedulable &&
         object.spec.?podCIDRs == oldObject.spec.?podCIDRs &&
         object.spec.?providerID == oldObject.spec.?providerID &&
-        object.spec.?taints.orValue([]) ==
+        object.spec.?taints.orValue([]).filter(taint,
+          taint.key != 'network.cozystack.io/agent-not-ready' || taint.effect != 'NoSchedule') ==
           oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'network.cozystack.io/agent-not-ready')
       reason: Forbidden
-      message: The controller may only remove the taint network.cozystack.io/agent-not-ready.
+      message: The controller may only remove the taint network.cozystack.io/agent-not-ready, or add it with the effect NoSchedule.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,10 +1,14 @@
 {{- /*
 Programs, rules and the CNI plugin outlive the agent's pod, by design. After an uninstall, and
-only then, a DaemonSet removes them. Helm waits only for Jobs, so a Job waits for it.
+only then, a DaemonSet removes them. Helm waits only for Jobs, so a Job waits for it. The Job
+also lifts the taint that waits for an agent, which no controller is left to do.
 */}}
 {{- define "lodestone.cleanupMetadata" -}}
-name: lodestone-cleanup
 namespace: {{ .Release.Namespace }}
+{{ include "lodestone.cleanupClusterMetadata" . }}
+{{- end }}
+{{- define "lodestone.cleanupClusterMetadata" -}}
+name: lodestone-cleanup
 labels:
   {{- include "lodestone.labels" . | nindent 2 }}
 annotations:
@@ -16,7 +20,8 @@ hostNetwork: true
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 terminationGracePeriodSeconds: 1
-{{- end -}}
+{{- end }}
+{{- $toleration := dict "key" "network.cozystack.io/agent-not-ready" "operator" "Exists" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -37,6 +42,21 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: lodestone-clean
 subjects:
   - {kind: ServiceAccount, name: lodestone-cleanup, namespace: {{ .Release.Namespace }}}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "lodestone.cleanupClusterMetadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "lodestone.cleanupClusterMetadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: lodestone-cleanup}
+subjects:
+  - {kind: ServiceAccount, name: lodestone-cleanup, namespace: {{ .Release.Namespace }}}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -54,7 +74,7 @@ spec:
       automountServiceAccountToken: false
       priorityClassName: {{ quote .Values.agent.priorityClassName }}
       nodeSelector: {{ toJson .Values.agent.nodeSelector }}
-      tolerations: {{ toJson .Values.agent.tolerations }}
+      tolerations: {{ append (.Values.agent.tolerations | default list) $toleration | toJson }}
       initContainers:
         - name: cleanup
           {{- include "lodestone.image" . | nindent 10 }}
@@ -85,11 +105,11 @@ spec:
       serviceAccountName: lodestone-cleanup
       restartPolicy: Never
       nodeSelector: {{ toJson .Values.controller.nodeSelector }}
-      tolerations: {{ toJson .Values.controller.tolerations }}
+      tolerations: {{ append (.Values.controller.tolerations | default list) $toleration | toJson }}
       containers:
         - name: wait
           {{- include "lodestone.image" . | nindent 10 }}
-          command: [/lodestone-controller, --identity=cleanup, --await-daemon-set=lodestone-cleanup]
+          command: [/lodestone-controller, --identity=cleanup, --finish-uninstall=lodestone-cleanup]
           env:
             {{- include "lodestone.apiServerEnv" . | nindent 12 }}
           {{- include "lodestone.unprivileged" . | nindent 10 }}

@@ -25,6 +25,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="HasRoom")].status
       name: Room
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Healthy")].status
+      name: Healthy
+      type: string
+    - jsonPath: .status.podNetwork
+      name: Pod network
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -95,7 +101,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`HasRoom`: no map of the node is more than four fifths full."
+                description: "`HasRoom`: no map of the node is more than four fifths full. `Healthy`: the agent has found no fault of the node as a whole. Otherwise the message has each one's cause and fix."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -142,6 +148,9 @@ spec:
                   - type
                   type: object
                 type: array
+              podNetwork:
+                description: What the agent has seen of the node's CNI. Absent until a pod has run there.
+                type: string
             type: object
         title: PublicIPNode
         type: object
