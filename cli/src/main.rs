@@ -7,6 +7,7 @@ mod cluster;
 mod completion;
 mod doctor;
 mod explain;
+mod faults;
 mod findings;
 mod import;
 mod list;
@@ -55,7 +56,7 @@ enum Verb {
     List(list::List),
     /// Follow an address from its class to its pods, and name the first broken link
     Explain(explain::Explain),
-    /// Check the controller, the admission policy and each node (admin)
+    /// Check the controller, the admission policy, the CNI and each node (admin)
     Doctor(doctor::Doctor),
     /// Prove Lodestone on this cluster with a spare address (admin)
     Verify(verify::Verify),

@@ -21,9 +21,10 @@ use tokio::time::timeout;
 
 use crate::agents::{self, AGENT, is_ready, node_of};
 use crate::cluster::{Cluster, Object, describe, list, merge};
+use crate::faults::Evidence;
 use crate::findings::{Findings, State};
 use crate::output::Output;
-use crate::{claims, wait};
+use crate::{claims, faults, wait};
 
 const NAME: &str = "verify";
 const PORT: u16 = 8080;
@@ -49,6 +50,31 @@ pub struct Verify {
     output: Output,
 }
 
+/// A step that failed.
+struct Failure {
+    symptom: String,
+    /// What to try if neither the claim nor a node knows the cause.
+    guess: &'static str,
+}
+
+impl Failure {
+    fn words(self, cause: Option<String>) -> String {
+        format!("{} {}", self.symptom, cause.as_deref().unwrap_or(self.guess))
+    }
+
+    async fn explained(self, cluster: &Cluster, pods_node: &str) -> String {
+        self.words(Evidence::after_failure(async || evidence(cluster).await).await.cause(pods_node))
+    }
+}
+
+/// What cannot be read is left out, so that the failure itself is still reported.
+async fn evidence(cluster: &Cluster) -> Evidence {
+    Evidence {
+        claim: cluster.api().get(NAME).await.ok(),
+        nodes: list(&cluster.all()).await.unwrap_or_default(),
+    }
+}
+
 impl Verify {
     pub async fn run(self, cluster: &Cluster) -> Result<()> {
         anyhow::ensure!(self.family != Family::Dual, "verify one family at a time");
@@ -71,7 +97,13 @@ impl Verify {
             _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
         };
         if let Err(error) = outcome {
-            findings.add("set-up", State::Broken, describe(&error));
+            let error = describe(&error);
+            let mut evidence = evidence(&cluster).await;
+            // A claim whose workload never started is not Ready as a result, which is no cause.
+            evidence.claim.take_if(|claim| faults::of_claim(claim).is_none());
+            let cause = evidence.cause(node_of(agent)).filter(|cause| !error.contains(cause));
+            let detail = cause.map_or(error.clone(), |cause| format!("{error}. {cause}"));
+            findings.add("set-up", State::Broken, detail);
         }
         let cleaned = clean_up(&cluster, &existing).await;
         let left = |error| {
@@ -94,14 +126,16 @@ impl Verify {
         let (public, brief) =
             (SocketAddr::new(address, PORT), Cluster { timeout: PATIENCE, ..cluster.clone() });
 
+        let broken = async |failure: Failure| {
+            (State::Broken, failure.explained(cluster, node_of(agent)).await)
+        };
+
         let answered = async || Ok(call(public).await.map_err(|error| format!("{error:#}")));
         let Ok((own, seen)) = brief.until("the address answers", answered).await else {
-            let fix = "Check the route to it from here, and run kubectl publicip doctor";
-            findings.add(
-                "ingress",
-                State::Broken,
-                format!("{public} is Ready, and does not answer this machine. {fix}."),
-            );
+            let symptom = format!("{public} does not answer this machine.");
+            let guess = "Check the route to it from here, and run kubectl publicip doctor.";
+            let (state, detail) = broken(Failure { symptom, guess }).await;
+            findings.add("ingress", state, detail);
             return Ok(());
         };
         findings.add(
@@ -112,13 +146,12 @@ impl Verify {
         let nodes = list(&cluster.all::<Node>()).await?;
         let (state, detail) = match seen {
             _ if seen == own => (State::Ok, format!("The pod sees this machine's own {own}.")),
-            _ if seen == address || nodes.iter().any(|node| is_of(node, seen)) => (
-                State::Broken,
-                format!(
-                    "The pod sees {seen}, and not {own}. Run this outside the \
-                     cluster, or stop the CNI masquerading what comes in."
-                ),
-            ),
+            _ if seen == address || nodes.iter().any(|node| is_of(node, seen)) => {
+                let symptom = format!("The pod sees {seen}, and not {own}.");
+                let guess =
+                    "Run this outside the cluster, or stop the CNI masquerading what comes in.";
+                broken(Failure { symptom, guess }).await
+            }
             _ => (
                 State::Warning,
                 format!(
@@ -128,8 +161,15 @@ impl Verify {
             ),
         };
         findings.add("client address", state, detail);
-        findings.judge("outbound identity", self.leave(cluster, &pods[0], own, address).await?);
-        let (state, detail) = police(&brief, &pods, public).await?;
+        let (state, detail) = match self.leave(cluster, &pods[0], own, address).await? {
+            Ok(detail) => (State::Ok, detail),
+            Err(failure) => broken(failure).await,
+        };
+        findings.add("outbound identity", state, detail);
+        let (state, detail) = match police(&brief, &pods, public).await? {
+            Ok((state, detail)) => (state, detail.into()),
+            Err(failure) => broken(failure).await,
+        };
         findings.add("NetworkPolicy", state, detail);
         Ok(())
     }
@@ -218,7 +258,7 @@ impl Verify {
         pod: &Pod,
         own: IpAddr,
         address: IpAddr,
-    ) -> Result<Result<String, String>> {
+    ) -> Result<Result<String, Failure>> {
         let listener = TcpListener::bind((own, self.port))
             .await
             .with_context(|| format!("cannot listen on {own}"))?;
@@ -235,14 +275,15 @@ impl Verify {
         };
         Ok(match seen {
             Some(seen) if seen == address => Ok(format!("The pod leaves as {address}.")),
-            Some(seen) => Err(format!(
-                "The pod leaves as {seen}. If this machine is in one of the cluster's \
-                 own networks, that is meant: run this outside them."
-            )),
-            None => Err(format!(
-                "The pod cannot reach {server}. Let it through this machine's \
-                 firewall, or choose --port."
-            )),
+            Some(seen) => Err(Failure {
+                symptom: format!("The pod leaves as {seen}."),
+                guess: "If this machine is in one of the cluster's own networks, that is meant: \
+                        run this outside them.",
+            }),
+            None => Err(Failure {
+                symptom: format!("The pod cannot reach {server}."),
+                guess: "Let it through this machine's firewall, or choose --port.",
+            }),
         })
     }
 }
@@ -252,7 +293,7 @@ async fn police(
     cluster: &Cluster,
     [server, neighbour]: &[Pod; 2],
     public: SocketAddr,
-) -> Result<(State, &'static str)> {
+) -> Result<Result<(State, &'static str), Failure>> {
     create::<NetworkPolicy>(
         cluster,
         NAME,
@@ -262,7 +303,7 @@ async fn police(
     .await?;
     let is_denied = async || Ok(wait::unless(call(public).await.is_err(), "It still answers."));
     if cluster.until("the policy closes the address", is_denied).await.is_ok() {
-        return Ok((State::Ok, "A deny rule closes the address."));
+        return Ok(Ok((State::Ok, "A deny rule closes the address.")));
     }
     let ip = server
         .status
@@ -270,12 +311,11 @@ async fn police(
         .and_then(|status| status.pod_ip.as_ref())
         .context("the pod has no address")?;
     Ok(match call_from(cluster, neighbour, SocketAddr::new(ip.parse()?, PORT)).await? {
-        Some(_) => (State::Warning, "The CNI enforces no policy, between pods either."),
-        None => (
-            State::Broken,
-            "A deny rule stops other pods, and not the public address. Do not rely on \
-             policies with this CNI.",
-        ),
+        Some(_) => Ok((State::Warning, "The CNI enforces no policy, between pods either.")),
+        None => Err(Failure {
+            symptom: "A deny rule stops other pods, and not the public address.".into(),
+            guess: "Do not rely on policies with this CNI.",
+        }),
     })
 }
 
@@ -341,4 +381,16 @@ async fn clean_up(cluster: &Cluster, existing: &[PublicIP]) -> Result<()> {
         merge(&public_ips, &was.name_any(), json!({"spec": spec})).await?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_known_cause_takes_the_place_of_the_guess() {
+        let failure = || Failure { symptom: "No answer.".into(), guess: "Open the firewall." };
+        assert_eq!(failure().words(Some("A proxy took it.".into())), "No answer. A proxy took it.");
+        assert_eq!(failure().words(None), "No answer. Open the firewall.");
+    }
 }

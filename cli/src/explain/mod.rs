@@ -13,6 +13,7 @@ use lodestone_api::condition::{ATTACHED, BOUND, READY, find, is_true};
 use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, PublicIPPeer, PublicIPPhase};
 
 use crate::cluster::{Cluster, describe, if_allowed, list};
+use crate::faults::NODE_PROBLEM;
 use crate::findings::{Findings, State};
 use crate::output::{Output, join};
 use crate::subject::{Found, Subject};
@@ -36,7 +37,9 @@ const OF_THE_CLASS: [&str; 12] = [
 ];
 /// Reasons for which an attached claim is not Ready. All others are about what attracts it.
 const OF_BGP: [&str; 2] = ["NoPeer", "NoSession"];
-const OF_THE_PODS: [&str; 3] = ["NoAgent", "NoReadyEndpoints", "PortsExhausted"];
+const OF_THE_PODS: [&str; 4] =
+    ["NoAgent", "NoLocalEndpoints", "NoReadyEndpoints", "PortsExhausted"];
+const OF_THE_DATAPATH: [&str; 2] = ["Delegating", NODE_PROBLEM];
 
 const NEEDS_ADMIN: &str = "Only an admin can see this.";
 
@@ -92,6 +95,9 @@ impl Path<'_> {
         }
         let is_ours = class.as_ref().is_none_or(PublicIPClass::is_ours);
         self.attraction(is_ours, public_ips.as_deref());
+        if let Some(fault) = self.blamed_on(READY, &OF_THE_DATAPATH) {
+            self.findings.add("datapath", State::Broken, fault);
+        }
         self.sessions(class.as_ref()).await?;
         self.endpoints().await?;
         if is_ours { self.drops().await } else { Ok(()) }
@@ -169,8 +175,9 @@ impl Path<'_> {
 
     fn attraction(&mut self, is_ours: bool, public_ips: Option<&[PublicIP]>) {
         let nodes = self.claim.status.as_ref().map_or(&[][..], |status| &status.nodes);
-        let is_anothers_fault =
-            self.blamed_on(READY, &[&OF_BGP[..], &OF_THE_PODS].concat()).is_some();
+        let is_anothers_fault = self
+            .blamed_on(READY, &[&OF_BGP[..], &OF_THE_PODS, &OF_THE_DATAPATH].concat())
+            .is_some();
         let check = if is_ours { "attracting node" } else { "backend" };
         match wait::condition(self.claim, READY) {
             Err(why) if !is_anothers_fault => self.findings.add(check, State::Broken, why),

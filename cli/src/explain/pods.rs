@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
+use k8s_openapi::api::core::v1::{Pod, Service, ServicePort, ServiceSpec, ServiceStatus};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use kube::core::Selector;
+use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED, find};
 use lodestone_api::{EgressIdentity, TargetKind};
 
 use crate::agents::is_ready;
@@ -38,7 +39,22 @@ fn of_identity(EgressIdentity { spec, status, .. }: EgressIdentity) -> Result<Ve
 }
 
 async fn of_service(cluster: &Cluster, name: &str) -> Result<Verdict> {
-    let spec = cluster.api::<Service>().get(name).await?.spec.unwrap_or_default();
+    let Service { spec, status, .. } = cluster.api().get(name).await?;
+    let verdict = of_endpoints(cluster, name, spec.unwrap_or_default()).await?;
+    Ok(with_datapath(verdict, status.unwrap_or_default()))
+}
+
+fn with_datapath(verdict: Verdict, status: ServiceStatus) -> Verdict {
+    let attached = find(status.conditions.iter().flatten(), SERVICE_ATTACHED, None);
+    if attached.is_none_or(|attached| attached.reason != DELEGATED) {
+        return verdict;
+    }
+    let tell =
+        |words| format!("is served by the CNI, whose drops are not counted here. It {words}");
+    verdict.map(tell).map_err(tell)
+}
+
+async fn of_endpoints(cluster: &Cluster, name: &str, spec: ServiceSpec) -> Result<Verdict> {
     let Some(selector) = spec.selector else {
         let its_own = ListParams::default().labels(&format!("kubernetes.io/service-name={name}"));
         let slices = select(&cluster.api::<EndpointSlice>(), its_own).await?;
@@ -72,4 +88,28 @@ fn ports(ports: &[ServicePort], pods: &[Pod]) -> Verdict {
     };
     let all: Vec<_> = ports.iter().map(describe).collect::<Result<_, _>>()?;
     Ok(format!("sends port {}", all.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_delegated_service_is_said_to_be_served_by_the_cni() {
+        let told = |reason| {
+            let conditions = json!([{
+                "type": SERVICE_ATTACHED,
+                "status": "True",
+                "reason": reason,
+                "message": "",
+                "lastTransitionTime": "2027-01-01T00:00:00Z",
+            }]);
+            let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
+            with_datapath(Err("has no pod".into()), status).unwrap_err()
+        };
+        assert_eq!(told("Attached"), "has no pod");
+        assert!(told(DELEGATED).starts_with("is served by the CNI"));
+    }
 }

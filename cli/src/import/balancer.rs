@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use lodestone_api::address::{RangeError, networks, parse_ranges, parts};
+use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED};
 use lodestone_api::{
     CLAIM_ANNOTATION, CLASS_LABEL, LOAD_BALANCER_CLASS, Parameters, PublicIPClassSpec,
     SHARING_KEY_ANNOTATION, Sharing,
@@ -222,9 +223,12 @@ impl Balancer {
                 && service["spec"]["loadBalancerClass"] != LOAD_BALANCER_CLASS
         };
         let is_served_by_us = |service: &Value| {
+            let status = &service["status"];
+            let is_delegated = items(&status["conditions"])
+                .any(|one| one["type"] == SERVICE_ATTACHED && one["reason"] == DELEGATED);
+            let mut ingress = items(&status["loadBalancer"]["ingress"]);
             annotation(service, &[CLAIM_ANNOTATION]).is_some()
-                && items(&service["status"]["loadBalancer"]["ingress"])
-                    .any(|entry| entry["ipMode"] == "Proxy")
+                && (is_delegated || ingress.any(|entry| entry["ipMode"] == "Proxy"))
         };
         let services =
             objects.of("Service").filter(is_theirs).filter(|service| !is_served_by_us(service));

@@ -1,4 +1,7 @@
-//! `doctor`: checks the controller, the admission policy and each node.
+//! `doctor`: checks the controller, the admission policy, the CNI and each node.
+
+mod cni;
+mod reports;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +11,8 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use lodestone_api::condition::{HAS_ROOM, READY, find, is_true};
 use lodestone_api::{
-    Hook, Link, PublicIP, PublicIPClass, PublicIPNode, PublicIPPeer, PublicIPPhase,
+    AGENT_NOT_READY_TAINT, Hook, Link, PublicIP, PublicIPClass, PublicIPNode, PublicIPPeer,
+    PublicIPPhase,
 };
 use lodestone_telemetry::inspect::Wire;
 use serde_json::json;
@@ -46,13 +50,15 @@ impl Doctor {
             cluster.all(),
             cluster.all(),
             cluster.all(),
+            cluster.all(),
         );
-        let (nodes, facts, classes, addresses, peers, agents, controllers) = tokio::try_join!(
+        let (nodes, facts, classes, addresses, peers, claims, agents, controllers) = tokio::try_join!(
             list(&apis.0),
             list(&apis.1),
             list(&apis.2),
             glance(&apis.3, Default::default()),
             list(&apis.4),
+            glance(&apis.5, Default::default()),
             agents::pods(cluster, "agent"),
             agents::pods(cluster, "controller"),
         )?;
@@ -60,6 +66,9 @@ impl Doctor {
         let survey = Survey { nodes, facts, agents, classes, addresses };
         findings.judge("controller", controller(&controllers));
         admission(cluster, &mut findings).await;
+        let cilium = cni::cilium_config(cluster).await;
+        cni::check(survey.facts.values(), cilium.as_ref(), &mut findings);
+        reports::check(&claims, survey.facts.values(), &mut findings);
         survey.check_objects(&peers, &mut findings);
         let wires = survey.ask_agents(cluster).await;
         survey.nodes.iter().for_each(|node| survey.check_node(node, &wires, &mut findings));
@@ -199,6 +208,14 @@ impl Survey {
         let mut add = |check: &str, state, detail: String| {
             findings.add(format!("{name} {check}"), state, detail)
         };
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        if taints.any(|taint| taint.key == AGENT_NOT_READY_TAINT) {
+            let detail = format!(
+                "It takes no new pods until its agent has connected. If this lasts, check the \
+                 agent, and that the CNI's pods tolerate {AGENT_NOT_READY_TAINT}."
+            );
+            add("taint", State::Warning, detail);
+        }
         let Some(agent) = self.agents.iter().find(|pod| node_of(pod) == name) else {
             return add(
                 "agent",
