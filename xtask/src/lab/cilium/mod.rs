@@ -104,7 +104,17 @@ pub(super) fn wait_until_ready(options: &Options) -> Result<()> {
         node.command("curl").args(health).read().is_ok()
     };
     wait_until("Cilium's agents are healthy", || Ok(options.node_hosts().all(is_healthy)))?;
-    AGENTS.wait_for_rollout()
+    AGENTS.wait_for_rollout()?;
+    // An agent is healthy before it has compiled its program for pods, which takes a minute on a
+    // busy machine. Its endpoint for health checks is the first to get it, unless that is off.
+    if options.cni_set.iter().any(|setting| setting.to_lowercase().contains("healthchecking")) {
+        return Ok(());
+    }
+    let has_an_endpoint = |node: Host| {
+        let pinned = ["/sys/fs/bpf/cilium/endpoints", "-name", "cil_from_container"];
+        node.command("find").args(pinned).read().is_ok_and(|found| !found.is_empty())
+    };
+    wait_until("Cilium can start pods", || Ok(options.node_hosts().all(has_an_endpoint)))
 }
 
 /// Drops what Cilium has left in the kernel of a node that is off.
