@@ -96,7 +96,8 @@ pub struct Pod {
     pub counters: u32,
     /// Its own link, or 0 if that is not known. No other pod's may carry this source.
     pub link: u32,
-    /// The link on which the kernel routes its packets: its own, their bridge, or 0 if unknown.
+    /// The link on which the kernel routes its packets: its own, their bridge, or 0 if unknown,
+    /// as it is in Open vSwitch.
     pub routed_on: u32,
     /// Changes if the node's port blocks are replaced, rather than added to.
     pub grant: u32,
@@ -105,6 +106,11 @@ pub struct Pod {
 }
 
 impl Pod {
+    #[inline(always)]
+    pub fn is_in_open_vswitch(&self) -> bool {
+        self.link != 0 && self.routed_on == 0
+    }
+
     pub fn ordinary(link: u32, routed_on: u32) -> Self {
         Self { exit: Exit::USUAL, counters: u32::MAX, link, routed_on, ..Self::zeroed() }
     }

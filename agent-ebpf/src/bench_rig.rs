@@ -4,7 +4,7 @@
 #![no_main]
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::helpers::generated::{bpf_redirect, bpf_xdp_load_bytes};
 use aya_ebpf::macros::{classifier, map, xdp};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
@@ -103,6 +103,12 @@ fn acknowledge(ctx: &TcContext, tcp: usize) -> Option<()> {
 #[xdp]
 fn pass(_: XdpContext) -> u32 {
     xdp_action::XDP_PASS
+}
+
+/// Stands for someone else's program, which ends the chain and so erases `tc_index`.
+#[classifier]
+fn accept(_: TcContext) -> i32 {
+    TC_ACT_OK
 }
 
 #[panic_handler]

@@ -66,6 +66,8 @@ drop_reasons! {
     TooBig "too_big",
     TunnelRefused "tunnel_refused",
     SourceNotAllowed "source_not_allowed",
+    UnhookedLink "unhooked_link",
+    Proxied "proxied",
 }
 
 impl DropReason {

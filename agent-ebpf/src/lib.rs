@@ -23,7 +23,7 @@ pub use counters::{DropReason, Traffic, Usage};
 pub use flow::{Flow, FlowRole, FlowState, Tick, Tuple};
 pub use net::{Ip, Mac, Port, Protocol, mix};
 pub use node::{ERRAND_ETHER_TYPE, Errand, Note, ThisNode, tunnel};
-pub use outbound::{Blocks, Destination, LEAVING_PRIORITY, PodLink, SERVICE_PRIORITY};
+pub use outbound::{Blocks, CHECKED_PRIORITY, Destination, PodLink};
 pub use probe::{Probe, ProbeKey};
 pub use quick::QuickPort;
 pub use shortcut::{Shortcut, Way};

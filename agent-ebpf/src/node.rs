@@ -26,7 +26,10 @@ pub struct ThisNode {
     /// A copy of the first entry of `LINKS`, which is often the only one, and quicker to reach here.
     pub first_link: Link,
     pub first_link_index: u32,
-    pub padding: u32,
+    /// Non-zero if some pod has a [`PodLink`](crate::PodLink).
+    pub has_identities: u16,
+    /// Non-zero if one of those is a gateway's, and has another's programs.
+    pub has_gateway_beside_programs: u16,
 }
 
 /// Between nodes that share no segment. Probes use the port too.
@@ -72,7 +75,8 @@ pub struct Note {
     pub link: u32,
     pub mac: Mac,
     pub kind: u16,
-    pub padding: u32,
+    /// For an untranslated packet, its [`DropReason`](crate::DropReason).
+    pub reason: u32,
 }
 
 impl Note {
@@ -80,4 +84,6 @@ impl Note {
     pub const PORT_PRESSURE: u16 = 1;
     /// A packet for it has come in on a link whose router the node does not know.
     pub const VISITOR: u16 = 2;
+    /// A packet that came in on `link` could not wear its pod's identity. There is no address.
+    pub const UNTRANSLATED: u16 = 3;
 }

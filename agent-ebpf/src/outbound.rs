@@ -6,10 +6,9 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Ip, Port, Protocol, Tick};
 
-/// In a packet's priority, from a pod's link to our nftables rules: exempt this from masquerade.
-pub const LEAVING_PRIORITY: u32 = 0x10de_0001;
-/// From those rules to the uplink: this is some Service's traffic after all, so leave it be.
-pub const SERVICE_PRIORITY: u32 = 0x10de_0002;
+/// In a packet's priority, from our nftables rules to the uplink: they have seen this packet, so if
+/// it no longer has its pod's source, that is not for the lack of them.
+pub const CHECKED_PRIORITY: u32 = 0x10de_0002;
 
 /// The link of a pod that has an identity.
 #[repr(C)]
@@ -17,7 +16,9 @@ pub const SERVICE_PRIORITY: u32 = 0x10de_0002;
 pub struct PodLink {
     /// The pod's own: IPv4, then IPv6.
     pub addresses: [Ip; 2],
-    pub is_gateway: u16,
+    pub is_gateway: u8,
+    /// Non-zero if the link has another's TC program, which may erase our mark or skip netfilter.
+    pub has_other_programs: u8,
     /// Non-zero if it has [`Destination`]s.
     pub has_destinations: u16,
     /// Non-zero if the identity applies to destinations that match none.
@@ -53,12 +54,22 @@ impl PartialOrd for Destination {
 }
 
 impl Destination {
+    const KEY_BITS: u32 = (size_of::<Self>() as u32 - 4) * 8;
+
     /// `host_bits` is how many of the address's last bits do not matter.
     #[inline(always)]
     pub fn new(link: u32, ip: &Ip, host_bits: u8) -> Self {
-        let prefix_bits = (size_of::<Self>() as u32 - 4) * 8 - u32::from(host_bits);
+        let prefix_bits = Self::KEY_BITS - u32::from(host_bits);
         let (is_v4, ip) = (ip.is_v4().into(), bytemuck::must_cast(*ip));
         Self { prefix_bits, link, is_v4, ip, ..Self::zeroed() }
+    }
+
+    pub fn address(&self) -> Ip {
+        bytemuck::must_cast(self.ip)
+    }
+
+    pub fn host_bits(&self) -> u8 {
+        (Self::KEY_BITS - self.prefix_bits) as u8
     }
 
     #[inline(always)]

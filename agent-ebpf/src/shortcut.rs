@@ -14,8 +14,7 @@ pub struct Shortcut {
     pub asked: Tick,
     /// Non-zero once both ways are known and, for TCP, conntrack will bear missing packets.
     pub is_open: u16,
-    /// Non-zero if the pod's packets leave as its identity.
-    pub is_leaving: u16,
+    pub padding: u16,
 }
 
 #[repr(C)]

@@ -91,7 +91,9 @@ pub struct Frontend {
     /// With affinity, only the client's address is hashed.
     pub affinity_seconds: u32,
     /// Non-zero if this node's own endpoints take the new flows that reach it from outside.
-    pub keeps_local: u16,
+    pub keeps_local: u8,
+    /// Non-zero if the CNI's own datapath serves the port.
+    pub is_delegated: u8,
     /// Non-zero if only the listed sources may call.
     pub is_restricted: u16,
     /// The node that takes each bucket's new flows.

@@ -2,29 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lodestone_ebpf::Note;
+use lodestone_ebpf::{DropReason, Ip, Note};
 use lodestone_proto::agent::{Ack, Facts, PortDemand, Problem};
 use lodestone_proto::succession::is_lost;
 use tokio::sync::watch;
 
 use crate::attract::{Announcer, Place};
 use crate::controller::{Delivery, Replies};
-use crate::datapath::{self, Hook, Hooks};
+use crate::datapath::{self, Displaced, Hook, Hooks};
+use crate::faults::{Fault, Faults, Subject};
 use crate::host::Host;
 use crate::liveness::{self, View};
 use crate::metrics::Status;
 use crate::next_hops::NextHops;
 use crate::plan::buckets::NodeId;
-use crate::pods::Pods;
+use crate::pods::{self, Pods};
 use crate::programmer::{Local, Programmer};
 use crate::routing::Routing;
 use crate::uplinks::Uplinks;
 
 /// Bounds an acknowledgement's size when a limit is passed by far.
 const MAX_PROBLEMS: usize = 8192;
+/// Any pod can cause drops, and must not keep the agent busy by that.
+const INSPECT_AT_MOST_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Agent {
     pub node: String,
@@ -46,6 +49,8 @@ pub struct Known {
     links_changed: bool,
     view: View,
     next_hops: NextHops,
+    faults: Faults,
+    inspected: Option<Instant>,
     /// The latest revision, and the stream that sent it.
     stream: Option<(u64, Replies)>,
 }
@@ -60,6 +65,10 @@ impl Agent {
     pub fn on_host(&mut self, host: Host) {
         self.known.links_changed |= host.links != self.known.host.links;
         self.known.host = host;
+    }
+
+    pub fn on_pod_event(&mut self, event: pods::Event) {
+        self.pods.take(event, &self.known.host, &mut self.programmer);
     }
 
     pub fn on_view(&mut self, view: View) {
@@ -79,6 +88,9 @@ impl Agent {
         if note.kind == Note::VISITOR {
             return self.uplinks.learn_router(&self.known.host, note);
         }
+        if note.kind == Note::UNTRANSLATED {
+            return self.on_untranslated(note);
+        }
         let blocks = self.programmer.programmed(&note.address).map_or(0, |address| address.blocks);
         if let Some((_, replies)) = &self.known.stream {
             replies.demand(PortDemand { ip: format!("{:?}", note.address), blocks: 2 * blocks });
@@ -86,11 +98,37 @@ impl Agent {
         false
     }
 
+    /// Such a drop may be the first sign that another program has changed our hooks or rules.
+    fn on_untranslated(&mut self, note: &Note) -> bool {
+        let now = Instant::now();
+        let is_due = self.known.inspected.is_none_or(|then| now > then + INSPECT_AT_MOST_EVERY);
+        if is_due {
+            self.inspect(now);
+        }
+        let fault = DropReason::ALL.get(note.reason as usize).and_then(|why| self.pods.blame(*why));
+        let is_news =
+            fault.is_some_and(|fault| self.known.faults.saw(Subject::Pod(note.link), fault, now));
+        is_due || is_news
+    }
+
+    /// Looks for what other programs have done to our hooks and rules.
+    fn inspect(&mut self, now: Instant) {
+        let Known { host, faults, inspected, .. } = &mut self.known;
+        *inspected = Some(now);
+        for Displaced { link, is_restored } in self.hooks.keep_first(now) {
+            let Some(name) = host.links.get(&link).map(|link| link.name.clone()) else { continue };
+            let is_an_uplink = self.uplinks.hooks().any(|(uplink, _)| uplink == link);
+            let subject = if is_an_uplink { Subject::Node } else { Subject::Pod(link) };
+            faults.saw(subject, Fault::ForeignTc { link: name, is_restored }, now);
+        }
+        self.pods.check(host, &self.programmer, faults, &self.status);
+    }
+
     /// Tries again what has failed, and looks for what others have changed.
     pub fn check(&mut self) {
-        self.uplinks.retry_failures();
+        self.uplinks.try_again();
         self.programmer.retry_problems();
-        self.pods.check(&self.known.host);
+        self.inspect(Instant::now());
         self.known.next_hops.refresh();
     }
 
@@ -114,7 +152,7 @@ impl Agent {
             self.hooks.forget_all_but(host)?;
         }
         let hooked = self.uplinks.hooked(host);
-        let sandboxes = self.pods.prepare(host, &mut self.programmer)?;
+        let sandboxes = self.pods.prepare(host, &self.hooks, &mut self.programmer)?;
 
         let with_xdp = self.uplinks.hooks().filter(|(_, hook)| **hook == Hook::Xdp);
         let with_xdp: BTreeSet<_> = with_xdp.map(|(index, _)| index).collect();
@@ -129,6 +167,8 @@ impl Agent {
                 .flat_map(|link| &link.addresses)
                 .map(|a| a.addr())
                 .collect(),
+            routes: host.routes.clone(),
+            plain_links: host.links.values().filter(|l| !l.is_overlay).map(|l| l.index).collect(),
             sandboxes: sandboxes.clone(),
             lives: view.lives.clone(),
             isolated: view.isolated,
@@ -153,8 +193,8 @@ impl Agent {
             return Ok(());
         }
 
-        if self.uplinks.has_fast_path != self.programmer.has_fast_path() {
-            self.uplinks.has_fast_path = self.programmer.has_fast_path();
+        if self.uplinks.needs_tc != self.programmer.needs_tc() {
+            self.uplinks.needs_tc = self.programmer.needs_tc();
             return self.reconcile();
         }
 
@@ -173,22 +213,56 @@ impl Agent {
         Ok(())
     }
 
+    /// Those that last come first, as they are the likelier cause of the others.
+    fn faults(&mut self) -> Vec<(Subject, Fault)> {
+        let name = |link| self.known.host.links.get(&link).map(|link| link.name.clone());
+        let foreign = self.uplinks.behind_foreign_xdp().filter_map(name);
+        let mut faults: Vec<_> =
+            foreign.map(|link| (Subject::Node, Fault::ForeignXdp { link })).collect();
+        faults.extend(self.pods.faults().map(|fault| (Subject::Identities, fault)));
+        faults.extend(self.known.faults.recent(Instant::now()));
+        faults
+    }
+
+    fn addresses_of(&self, subject: Subject) -> Vec<Ip> {
+        let pods = &self.programmer.desired().pods;
+        let identities = pods.values().flat_map(|pod| &pod.leaves_as).copied();
+        match subject {
+            Subject::Node => self.programmer.served_here().copied().collect(),
+            Subject::Identities => identities.collect(),
+            Subject::Pod(link) => {
+                let pod = self.pods.uid_on(link).and_then(|uid| pods.get(uid));
+                pod.map(|pod| pod.leaves_as.clone()).unwrap_or_default()
+            }
+        }
+    }
+
     fn report(&mut self, is_hooked: bool) {
         let life = self.known.view.lives.get(&NodeId::of(&self.node)).copied().unwrap_or(0);
         self.programmer.fill().into_iter().for_each(|fill| self.status.set_fill(fill));
         let (links, full_maps) = (self.uplinks.facts(&self.known.host), self.status.full_maps());
-        let facts = Facts { links, life, full_maps, ..Facts::default() };
+        let faults = self.faults();
+        let of_the_node = faults.iter().filter(|(subject, _)| !matches!(subject, Subject::Pod(_)));
+        let facts = Facts {
+            links,
+            life,
+            full_maps,
+            pod_network: self.pods.network(),
+            faults: of_the_node.map(|(_, fault)| fault.to_string()).collect(),
+        };
         self.status.set_node(&facts, &self.known.view, is_hooked && self.programmer.is_synced());
         publish(&self.facts, facts);
 
         let Some((revision, replies)) = &self.known.stream else { return };
-        let mut problems: BTreeMap<_, _> =
-            self.programmer.problems().iter().take(MAX_PROBLEMS).collect();
-        let pod_problem = self.pods.problem();
-        let identities = self.programmer.desired().pods.values().flat_map(|pod| &pod.leaves_as);
-        problems.extend(identities.filter_map(|ip| Some((ip, pod_problem.as_ref()?))));
-        let problem =
-            |(ip, why): (_, &String)| Problem { ip: format!("{ip:?}"), message: why.clone() };
+        let own = self.programmer.problems().iter().map(|(ip, why)| (*ip, why.clone()));
+        let from_faults = faults.iter().flat_map(|(subject, fault)| {
+            self.addresses_of(*subject).into_iter().map(|ip| (ip, fault.to_string()))
+        });
+        let mut problems = BTreeMap::new();
+        for (ip, why) in from_faults.chain(own).take(MAX_PROBLEMS) {
+            problems.entry(ip).or_insert(why);
+        }
+        let problem = |(ip, message)| Problem { ip: format!("{ip:?}"), message };
         let unheard = &self.known.view.unheard;
         let is_unheard =
             |node: &&String| !unheard.is_empty() && unheard.contains(&NodeId::of(node));

@@ -21,6 +21,8 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_UPDATE_TIMEOUT: Duration = Duration::from_secs(30);
 const CLASSIFY_TIMEOUT: Duration = Duration::from_secs(3);
+/// No standby takes longer to become the leader.
+const CHANGE_OF_LEADER: Duration = Duration::from_secs(30);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -52,26 +54,46 @@ type Leader = Result<Channel, Instant>;
 
 #[derive(Clone)]
 pub struct Classifier {
+    discovery_dir: PathBuf,
     token_file: PathBuf,
     leader: watch::Receiver<Leader>,
 }
 
 impl Classifier {
-    pub fn away_since(&self) -> Option<Instant> {
-        self.leader.borrow().as_ref().err().copied()
+    /// `None` if no replica can say.
+    pub async fn classify(&self, pod: &Attachment) -> Option<Verdict> {
+        let complain = |error: &_| tracing::warn!(pod = pod.name, "cannot classify: {error:#}");
+        let leader = self.leader.borrow().clone();
+        let verdict = match leader {
+            Ok(leader) => self.ask(leader, pod).await.inspect_err(complain).ok(),
+            // In a longer outage, no pod waits for connections to time out.
+            Err(since) if since.elapsed() > CHANGE_OF_LEADER => return None,
+            Err(_) => None,
+        };
+        match verdict {
+            None => self.ask_every_replica(pod).await.inspect_err(complain).ok(),
+            verdict => verdict,
+        }
     }
 
-    /// `None` if the controller cannot say.
-    pub async fn classify(&self, pod: &Attachment) -> Option<Verdict> {
-        let mut client = ControllerClient::new(self.leader.borrow().clone().ok()?);
+    /// The answer comes from the API server, so a standby can give it while the leader changes.
+    async fn ask_every_replica(&self, pod: &Attachment) -> Result<Verdict> {
+        let (ca, addresses) = discover(&self.discovery_dir)?;
+        ensure!(!addresses.is_empty(), "no controller is listed");
+        let ask = async |address| self.ask(connect(address, ca.clone()).await?, pod).await;
+        let mut asking = Vec::new();
+        for address in addresses {
+            asking.push(Box::pin(ask(address)));
+        }
+        Ok(futures::future::select_ok(asking).await?.0)
+    }
+
+    async fn ask(&self, channel: Channel, pod: &Attachment) -> Result<Verdict> {
         let Attachment { namespace, name, uid, .. } = pod.clone();
-        let ask = async {
-            let request = authorized(PodName { namespace, name, uid }, &self.token_file)?;
-            let answer = tokio::time::timeout(CLASSIFY_TIMEOUT, client.classify(request)).await??;
-            anyhow::Ok(answer.get_ref().verdict())
-        };
-        let complain = |error: &_| tracing::warn!(pod = pod.name, "cannot classify: {error:#}");
-        ask.await.inspect_err(complain).ok()
+        let request = authorized(PodName { namespace, name, uid }, &self.token_file)?;
+        let mut client = ControllerClient::new(channel);
+        let answer = tokio::time::timeout(CLASSIFY_TIMEOUT, client.classify(request)).await??;
+        Ok(answer.get_ref().verdict())
     }
 }
 
@@ -99,7 +121,11 @@ impl Client {
     }
 
     pub fn classifier(&self) -> Classifier {
-        Classifier { token_file: self.token_file.clone(), leader: self.leader.subscribe() }
+        Classifier {
+            discovery_dir: self.discovery_dir.clone(),
+            token_file: self.token_file.clone(),
+            leader: self.leader.subscribe(),
+        }
     }
 
     pub async fn run(mut self) {
@@ -121,10 +147,7 @@ impl Client {
 
     /// Succeeds if a leader was followed, however that ended.
     async fn attempt(&mut self) -> Result<()> {
-        let ca = Certificate::from_pem(read(&self.discovery_dir.join(discovery::CA_BUNDLE))?);
-        let listed = read(&self.discovery_dir.join(discovery::ENDPOINTS))?;
-        let mut addresses: Vec<SocketAddr> =
-            listed.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        let (ca, mut addresses) = discover(&self.discovery_dir)?;
         addresses.extend(self.last_leader.filter(|leader| !addresses.contains(leader)));
 
         // Connect to all at once, but speak to one at a time: two may be the same replica.
@@ -186,6 +209,13 @@ impl Client {
             }
         }
     }
+}
+
+/// The controller's CA, and where its replicas may be.
+fn discover(dir: &Path) -> Result<(Certificate, Vec<SocketAddr>)> {
+    let ca = Certificate::from_pem(read(&dir.join(discovery::CA_BUNDLE))?);
+    let listed = read(&dir.join(discovery::ENDPOINTS))?;
+    Ok((ca, listed.split_whitespace().map(str::parse).collect::<Result<_, _>>()?))
 }
 
 fn read(path: &Path) -> Result<String> {

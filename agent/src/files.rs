@@ -1,8 +1,8 @@
 //! Files that other programs read while we write them.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -22,6 +22,12 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
         fs::rename(&draft, path)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Only root may enter it. It is no error if it exists.
+pub fn create_private_dir(path: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    created.with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Removes a file or a tree. It is no error if there is none.

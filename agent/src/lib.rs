@@ -3,7 +3,7 @@
 //! ```text
 //! controller ─▶ desired ──┐
 //! rtnetlink ──▶ host ─────┤           ┌─▶ datapath   maps and hooks
-//! CNI plugin ─▶ pods ─────┼─▶ plan ───┼─▶ routing    BGP and BFD
+//! runtime ────▶ pods ─────┼─▶ plan ───┼─▶ routing    BGP and BFD
 //! probes ─────▶ liveness ─┘           └─▶ attract    gratuitous ARP and NDP
 //! ```
 //!
@@ -17,13 +17,13 @@ pub mod datapath;
 mod desired;
 mod errands;
 mod fast_path;
+mod faults;
 mod files;
 pub mod host;
 mod http;
 pub mod inspect;
 mod liveness;
 mod metrics;
-mod netfilter;
 mod next_hops;
 mod plan;
 mod pods;

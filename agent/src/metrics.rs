@@ -29,7 +29,7 @@ pub struct Status {
 struct State {
     ready: bool,
     uplinks: Vec<u32>,
-    /// The packets that the agent has given up on, by reason.
+    /// The packets that the agent or our nftables rules have dropped, by reason.
     drops: BTreeMap<&'static str, u64>,
     lost_nodes: u64,
     unheard_nodes: u64,
@@ -80,7 +80,11 @@ impl Status {
     }
 
     pub fn count_drop(&self, reason: DropReason) {
-        *self.state().drops.entry(reason.label()).or_default() += 1;
+        self.count_drops(reason, 1);
+    }
+
+    pub fn count_drops(&self, reason: DropReason, packets: u64) {
+        *self.state().drops.entry(reason.label()).or_default() += packets;
     }
 
     pub fn note_turn(&self) {

@@ -56,9 +56,9 @@ pub struct CleanupOptions {
 /// Leaves the node as it was found.
 pub fn cleanup(options: &CleanupOptions, pin_dir: &Path) -> Result<()> {
     let _turn = options.pods.take_turn()?;
-    pods::install::remove(&options.pods)?;
+    options.pods.uninstall()?;
     datapath::remove(pin_dir)?;
-    pods::nftables::remove()
+    lodestone_netfilter::table::remove()
 }
 
 // The loop has the main thread to itself, so its system calls hold up no stream.
@@ -97,7 +97,7 @@ pub async fn run(options: Options, pin_dir: &Path) -> Result<()> {
     let hooks = Hooks::new(programs, pin_dir)?;
     let programmer = Programmer::new(options.node_name.clone(), tables);
     let mut agent = Agent {
-        uplinks: Uplinks::new(&hooks, options.hook, programmer.has_fast_path())?,
+        uplinks: Uplinks::new(&hooks, options.hook, programmer.needs_tc())?,
         hooks,
         pods: Pods::start(&options.pods, pin_dir, client.classifier(), pod_sender)?,
         programmer,
@@ -143,7 +143,7 @@ pub async fn run(options: Options, pin_dir: &Path) -> Result<()> {
             },
             // Work in hand comes before more, so that each update is acknowledged in the end.
             () = std::future::ready(()), if !is_idle => {}
-            Some(event) = pod_events.recv() => agent.pods.take(event, &mut agent.programmer),
+            Some(event) = pod_events.recv() => agent.on_pod_event(event),
             _ = check.tick() => {
                 agent.check();
                 if std::mem::take(&mut has_worked) {

@@ -9,13 +9,15 @@ use ipnet::IpNet;
 use lodestone_ebpf::{Mac, Note};
 use lodestone_proto::agent as wire;
 
-use crate::datapath::{Hook, Hooks};
+use crate::datapath::{FOREIGN_XDP, Hook, Hooks};
 use crate::host::{Host, Link};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum HookChoice {
-    /// Native XDP where the driver has it and it is free, and TC elsewhere.
+    /// Native XDP where the driver has it and it is free, and TC elsewhere and beside Calico.
     Auto,
+    /// The same, but XDP beside Calico too.
+    Xdp,
     Tc,
 }
 
@@ -28,18 +30,23 @@ struct Request {
 
 pub struct Uplinks {
     choice: HookChoice,
-    pub has_fast_path: bool,
+    pub needs_tc: bool,
+    has_seen_calico: bool,
+    /// The links that are to be hooked again.
+    retries: BTreeSet<u32>,
     wanted: BTreeSet<u32>,
     routers: BTreeMap<u32, Mac>,
     attempts: BTreeMap<u32, (Request, Result<Hook, String>)>,
 }
 
 impl Uplinks {
-    pub fn new(hooks: &Hooks, choice: HookChoice, has_fast_path: bool) -> Result<Self> {
+    pub fn new(hooks: &Hooks, choice: HookChoice, needs_tc: bool) -> Result<Self> {
         Ok(Self {
             wanted: hooks.pinned_uplinks()?,
             choice,
-            has_fast_path,
+            needs_tc,
+            has_seen_calico: false,
+            retries: BTreeSet::new(),
             routers: BTreeMap::new(),
             attempts: BTreeMap::new(),
         })
@@ -58,8 +65,16 @@ impl Uplinks {
             && self.routers.insert(visitor.link, visitor.mac) != Some(visitor.mac)
     }
 
-    pub fn retry_failures(&mut self) {
-        self.attempts.retain(|_, (_, result)| result.is_ok());
+    /// Has every link hooked again, which changes nothing on one that is as we left it. No event
+    /// tells of an XDP program that comes or goes, so only trying shows it.
+    pub fn try_again(&mut self) {
+        self.retries.clone_from(&self.wanted);
+    }
+
+    /// The links on which another XDP program sees each packet before we do.
+    pub fn behind_foreign_xdp(&self) -> impl Iterator<Item = u32> {
+        let is_behind = |hook: &Hook| matches!(hook, Hook::Tc { why } if why == FOREIGN_XDP);
+        self.hooks().filter(move |(_, hook)| is_behind(hook)).map(|(link, _)| link)
     }
 
     pub fn update(
@@ -80,24 +95,33 @@ impl Uplinks {
             }
         }
 
+        let is_calicos =
+            |link: &Link| link.name.starts_with("cali") || link.name.ends_with(".calico");
+        self.has_seen_calico |= host.links.values().any(is_calicos);
         for link in self.wanted.iter().map(|index| &host.links[index]) {
             let no_xdp = if self.choice == HookChoice::Tc {
                 Some("agent.hook is tc")
+            } else if self.choice == HookChoice::Auto && self.has_seen_calico {
+                Some("Calico tries to remove other XDP programs")
             } else {
                 // A NIC may strip the tag before XDP sees the frame.
                 host.carries_vlans(link.index).then_some("the link carries VLANs")
             };
             let has_members = host.members().any(|(_, master)| master == link.index);
-            let tc_too = self.wanted.len() > 1 || has_members || self.has_fast_path;
+            let tc_too = self.wanted.len() > 1 || has_members || self.needs_tc;
             let request = Request { no_xdp, tc_too };
-            if self.attempts.get(&link.index).is_none_or(|(earlier, _)| *earlier != request) {
+            let earlier = self.attempts.get(&link.index);
+            if self.retries.remove(&link.index) || earlier.is_none_or(|(then, _)| *then != request)
+            {
                 let result = hooks.attach(link, request.no_xdp, request.tc_too);
+                let result = result.map_err(|error| format!("{error:#}"));
                 match &result {
+                    same if earlier.is_some_and(|(_, then)| then == same) => {}
                     Ok(Hook::Xdp) => tracing::info!(link = link.name, "hooked in XDP"),
                     Ok(Hook::Tc { why }) => tracing::info!(link = link.name, "hooked in TC: {why}"),
-                    Err(error) => tracing::error!(link = link.name, "{error:#}"),
+                    Err(error) => tracing::error!(link = link.name, "{error}"),
                 }
-                self.attempts.insert(link.index, (request, result.map_err(|e| format!("{e:#}"))));
+                self.attempts.insert(link.index, (request, result));
             }
         }
         Ok(())
@@ -124,7 +148,11 @@ impl Uplinks {
             })
             .collect();
         let neighbours = host.neighbours.iter().filter(|((link, _), _)| links.contains_key(link));
-        Host { neighbours: neighbours.map(|(key, mac)| (*key, *mac)).collect(), links }
+        Host {
+            neighbours: neighbours.map(|(key, mac)| (*key, *mac)).collect(),
+            links,
+            ..Host::default()
+        }
     }
 
     pub fn facts(&self, host: &Host) -> Vec<wire::Link> {

@@ -10,8 +10,8 @@ bgp: false
 autoClaim: false
 
 # Traffic to the cluster's own networks never leaves as a public address. The controller finds the
-# Nodes' addresses and podCIDRs, and the ServiceCIDRs. List any others here, in the same forms: the
-# pod networks of a CNI with its own IPAM, and the Service network before Kubernetes 1.33.
+# Nodes' addresses and podCIDRs, and the ServiceCIDRs, and agents find a CNI's own pod ranges. List
+# any others here, in the same forms, such as the Service network before Kubernetes 1.33.
 internalNetworks: []
 
 # No class hands out addresses. Set it while restoring a backup.
@@ -52,7 +52,8 @@ controller:
       memory: 64Mi
 
 agent:
-  # auto: native XDP where the driver has it and it is free, otherwise TC. tc: always TC.
+  # auto: native XDP where the driver has it and it is free, and TC elsewhere and beside Calico.
+  # xdp: the same, but XDP beside Calico too. tc: always TC.
   hook: auto
   # How many agents an upgrade replaces at a time. Traffic flows without them, but a node whose
   # agent is away takes over no address.
@@ -76,12 +77,15 @@ agent:
       cpu: 50m
       memory: 128Mi
 
-# The chained CNI plugin, which holds a pod back until its outbound identity is in place.
+# The container runtime's hook, which holds a pod back until its outbound identity is in place.
 # See docs/outbound.md.
 cni:
   # Without it, Services work as ever, but no claim that pods leave as becomes Ready.
   enabled: true
-  # Where the nodes' container runtime looks for CNI plugins and their configuration.
+  # Lets containerd run the hook as an NRI plugin, whatever the CNI is. Set it to false where the
+  # nodes' /etc is read-only, as on Talos.
+  nri: true
+  # Where the runtime looks for CNI plugins and their configuration. They matter only without NRI.
   binDir: /opt/cni/bin
   confDir: /etc/cni/net.d
 

@@ -48,8 +48,13 @@ impl Server {
 
     /// Records every packet for this server as it reaches the router.
     pub fn capture(&self) -> Capture {
+        Capture::start(Host::Router, &self.filter())
+    }
+
+    /// Its packets, in tcpdump's language. Neighbour discovery is left out.
+    pub fn filter(&self) -> String {
         let [v4, v6] = self.addresses;
-        Capture::start(Host::Router, &format!("dst host {v4} or dst host {v6}"))
+        format!("ip dst host {v4} or (dst host {v6} and not (icmp6 and ip6[40] >= 133))")
     }
 }
 

@@ -1,10 +1,10 @@
 //! Handing a packet to a pod on this node. It goes up the kernel's stack, so that the CNI routes
 //! and polices it.
 
-use lodestone_ebpf::{DropReason, Flow, FlowRole, Port, tunnel};
+use lodestone_ebpf::{DropReason, Flow, FlowRole, Ip, Pod, Port, tunnel};
 
 use crate::frame::Frame;
-use crate::maps::{public, uplink};
+use crate::maps::{PEER_IPS, get, local_pod, public, uplink};
 use crate::packet::{Macs, Packet, Verdict};
 use crate::route::{Hop, Route};
 use crate::{count, flows, rewrite};
@@ -44,9 +44,10 @@ fn choose_way_back<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
         return Some(());
     }
     let mut hop = Hop::default();
+    let is_routed = !is_external && !takes_the_overlay(&packet.to.dst, &packet.tuple.src);
     match hop.find(frame, [&packet.to.dst, &packet.tuple.src], Port(0), 1) {
-        Route::Unknown if !is_external => {}
-        Route::Found | Route::Unresolved if !is_external && uplink(hop.link).is_some() => {
+        Route::Unknown if is_routed => {}
+        Route::Found | Route::Unresolved if is_routed && uplink(hop.link).is_some() => {
             flow.via_link = hop.link;
         }
         // The route leads to a local pod or into an overlay, or there is none.
@@ -56,6 +57,12 @@ fn choose_way_back<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
         _ => flow.role = FlowRole::REPLY_VIA,
     }
     Some(())
+}
+
+/// OVN sends a pod's packets for another node through its overlay, whatever the kernel's routes say.
+#[inline(never)]
+fn takes_the_overlay(pod: &Ip, client: &Ip) -> bool {
+    local_pod(pod).is_some_and(Pod::is_in_open_vswitch) && get(&PEER_IPS, client).is_some()
 }
 
 /// The packet enters by [`Packet::out_link`], the one that leads back to its source, as `rp_filter` wants.

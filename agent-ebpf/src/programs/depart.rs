@@ -5,10 +5,10 @@ use lodestone_ebpf::{DropReason, NodeSlot, Port, Protocol, Public};
 
 use crate::checksum::{Delta, Field};
 use crate::frame::{Frame, Skb};
-use crate::maps::{PEERS, THIS_NODE, destination, public, uplink};
+use crate::maps::{PEERS, THIS_NODE, public, uplink};
 use crate::packet::{Packet, Verdict};
 use crate::route::{Hop, Route};
-use crate::{parse, rewrite, tunnel};
+use crate::{identity, parse, rewrite, tunnel};
 
 #[inline(always)]
 pub fn from_this_node(skb: Skb, packet: &mut Packet) -> Verdict {
@@ -42,7 +42,7 @@ fn detour(skb: Skb, packet: &mut Packet) -> Verdict {
     let Some(public) = public(&packet.tuple.src) else { return Verdict::Pass };
     let stays =
         public.relay == NodeSlot::NONE && (public.out_link == 0 || public.out_link == skb.link());
-    if stays || is_internal(packet) {
+    if stays || identity::is_internal(&packet.tuple.dst) {
         return Verdict::Pass;
     }
     if public.relay == NodeSlot::NONE {
@@ -50,11 +50,6 @@ fn detour(skb: Skb, packet: &mut Packet) -> Verdict {
     }
     let Some(relay) = PEERS.get(public.relay.0.into()) else { return Verdict::Pass };
     tunnel::send(skb, packet, relay, packet.ttl)
-}
-
-#[inline(never)]
-fn is_internal(packet: &Packet) -> bool {
-    destination(0, &packet.tuple.dst).is_some()
 }
 
 #[inline(always)]

@@ -1,13 +1,15 @@
 //! Packets on their way to the wire: pods' replies, pods with an identity, and calls to our
 //! addresses from inside.
 
-use lodestone_ebpf::{Address, DropReason, Exit, Pod, Public, SERVICE_PRIORITY};
+use lodestone_ebpf::{Address, DropReason, Exit, FrontendKey, Pod, Public};
 
 use crate::frame::{Frame, Mark, Skb};
-use crate::maps::{address, public, uplink};
+use crate::maps::{FRONTENDS, address, get, public, uplink};
 use crate::packet::{Packet, Verdict};
 use crate::parse::{self, Network};
-use crate::{count, depart, flows, nat, neighbour, reply, rewrite, serve, shortcut};
+use crate::{
+    count, depart, direct, errand, flows, identity, nat, neighbour, reply, rewrite, serve, shortcut,
+};
 
 #[inline(always)]
 pub fn handle(skb: Skb, packet: &mut Packet, mark: Mark) -> Verdict {
@@ -24,75 +26,72 @@ pub fn handle(skb: Skb, packet: &mut Packet, mark: Mark) -> Verdict {
     }
 
     let source = address(&packet.tuple.src);
-    if let Some(public) = source.and_then(Address::public)
-        && is_from_a_pod(skb)
-    {
-        packet.counters = public.counters;
-        return Verdict::Drop(DropReason::ForgedSource);
-    }
-    let leaving = mark.is_leaving() && is_leaving(skb);
+    let pod = with_identity(source);
+    let leaving = (pod.is_some() || identity::any_on_this_node())
+        && identity::applies(skb, pod, mark, &packet.tuple.dst);
     // The node itself may send an ICMP error about a packet that we delivered.
     if source.is_some() || leaving || packet.is_icmp() {
-        match from_a_pod(skb, packet, source.and_then(Address::pod), leaving) {
+        match from_a_pod(skb, packet, source, leaving, mark) {
             Verdict::Pass => {}
             verdict => return verdict,
         }
     }
     let is_translated = packet.counters != u32::MAX;
-    if mark.is_shortcut() && !is_translated {
+    let has_public_source = source.is_some_and(|source| source.public().is_some());
+    if mark == Mark::Shortcut && !is_translated {
         // It has skipped the CNI's masquerade too.
         parse::plain_transport(skb, packet);
         shortcut::end(&packet.tuple);
         return Verdict::Drop(DropReason::EndpointGone);
     }
-    if is_translated && !mark.is_shortcut() && shortcut::are_in_use() {
-        shortcut::admit_outward(skb, packet, leaving);
+    if is_translated && !has_public_source && mark != Mark::Shortcut && shortcut::are_in_use() {
+        shortcut::admit_outward(skb, packet);
     }
     match public(&packet.tuple.dst) {
         Some(public) => call(skb, packet, public),
         // The agent's own answers have a public source from the start.
-        None if is_translated || source.is_some_and(|a| a.public().is_some()) => {
-            depart::from_this_node(skb, packet)
-        }
+        None if is_translated || has_public_source => depart::from_this_node(skb, packet),
         None => Verdict::Pass,
     }
 }
 
 #[inline(always)]
-fn is_from_a_pod(skb: Skb) -> bool {
-    let link = skb.came_from();
-    link != 0 && uplink(link).is_none()
-}
-
-/// The mark outlives a Service's translation, and an overlay's wrapping, after which the packet
-/// is the node's own.
-#[inline(always)]
-fn is_leaving(skb: Skb) -> bool {
-    let is_a_services = skb.priority() == SERVICE_PRIORITY;
-    if is_a_services {
-        skb.set_priority(0);
-    }
-    !is_a_services && skb.came_from() != 0
+fn with_identity(source: Option<&Address>) -> Option<&Pod> {
+    source?.pod().filter(|pod| pod.exit != Exit::USUAL)
 }
 
 #[inline(always)]
-fn from_a_pod(skb: Skb, packet: &mut Packet, pod: Option<&Pod>, leaving: bool) -> Verdict {
+fn from_a_pod(
+    skb: Skb,
+    packet: &mut Packet,
+    source: Option<&Address>,
+    leaving: bool,
+    mark: Mark,
+) -> Verdict {
     let parsed = parse::transport(skb, packet);
+    if let Some(public) = source.and_then(Address::public)
+        && skb.came_from() != 0
+        && uplink(skb.came_from()).is_none()
+    {
+        return with_a_public_source(skb, packet, public);
+    }
     let mut flow = parsed.ok().and_then(|()| flows::find(&packet.tuple));
     if let Some(flow) = flow.take_if(|flow| flow.role.is_reply())
         && let Some(verdict) = reply::handle(skb, packet, flow, leaving)
     {
         return verdict;
     }
-    if !leaving {
+    if !leaving || (flow.is_none() && parsed.is_ok() && direct::is_reply(packet)) {
         return Verdict::Pass;
     }
-    // A connection from before the pod had its identity, or our nftables rules are gone.
-    let Some(pod) = pod else { return Verdict::Drop(DropReason::Masqueraded) };
-    if pod.routed_on != 0 && pod.routed_on != skb.came_from() && pod.link != skb.came_from() {
-        return Verdict::Drop(DropReason::ForgedSource);
-    }
+    // Our nftables rules are gone, or the CNI has masqueraded it on the pod's link.
+    let Some(pod) = with_identity(source) else {
+        return errand::refuse_untranslated(skb.came_from(), DropReason::Masqueraded);
+    };
     packet.counters = pod.counters;
+    if !identity::is_authentic(skb, pod, mark) {
+        return errand::refuse_untranslated(pod.link, DropReason::ForgedSource);
+    }
     let verdict = match (parsed, pod.exit) {
         (Err(reason), _) => Verdict::Drop(reason),
         (_, Exit::WHOLE) => {
@@ -108,6 +107,18 @@ fn from_a_pod(skb: Skb, packet: &mut Packet, pod: Option<&Pod>, leaving: bool) -
     }
     count::sent(skb, packet);
     Verdict::Pass.once(rewrite::translate(skb, packet))
+}
+
+/// Only the CNI's replies from a delegated port have one before we translate them.
+#[inline(never)]
+fn with_a_public_source(skb: Skb, packet: &mut Packet, public: &Public) -> Verdict {
+    packet.counters = public.counters;
+    let key = FrontendKey::new(packet.tuple.src, packet.tuple.src_port, packet.tuple.protocol);
+    if get(&FRONTENDS, &key).is_none_or(|port| port.is_delegated == 0) {
+        return Verdict::Drop(DropReason::ForgedSource);
+    }
+    count::sent(skb, packet);
+    Verdict::Pass
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use network_types::eth::EthHdr;
 use crate::flows;
 use crate::frame::Frame;
 use crate::maps::{BUDGETS, NOTES, entry, uplink};
-use crate::packet::{Macs, Packet};
+use crate::packet::{Macs, Packet, Verdict};
 
 /// For each reason, on each CPU.
 const ERRANDS_PER_TICK: u32 = 1000;
@@ -16,6 +16,8 @@ const VISITORS_PER_TICK: u32 = 10;
 const VISITOR_BUDGET: u32 = DropReason::SLOTS - 1;
 const CIRCLES_PER_TICK: u32 = 1000;
 const CIRCLE_BUDGET: u32 = DropReason::SLOTS - 2;
+const UNTRANSLATED_PER_TICK: u32 = 100;
+const UNTRANSLATED_BUDGET: u32 = DropReason::SLOTS - 3;
 
 #[inline(always)]
 fn spend(budget: u32, limit: u32) -> bool {
@@ -56,7 +58,7 @@ pub fn note_visitor<F: Frame>(frame: F, packet: &Packet) {
             link: frame.link(),
             mac: macs.src,
             kind: Note::VISITOR,
-            padding: 0,
+            reason: 0,
         });
     }
 }
@@ -64,6 +66,21 @@ pub fn note_visitor<F: Frame>(frame: F, packet: &Packet) {
 #[inline(never)]
 pub fn note_port_pressure(address: &Ip) {
     note(&Note { address: *address, kind: Note::PORT_PRESSURE, ..bytemuck::Zeroable::zeroed() });
+}
+
+/// Drops a packet that cannot wear its identity, and tells the agent which link it came in on.
+#[inline(always)]
+pub fn refuse_untranslated(link: u32, reason: DropReason) -> Verdict {
+    note_untranslated(link, reason);
+    Verdict::Drop(reason)
+}
+
+#[inline(never)]
+fn note_untranslated(link: u32, reason: DropReason) {
+    if spend(UNTRANSLATED_BUDGET, UNTRANSLATED_PER_TICK) {
+        let (kind, reason) = (Note::UNTRANSLATED, reason as u32);
+        note(&Note { link, kind, reason, ..bytemuck::Zeroable::zeroed() });
+    }
 }
 
 #[inline(always)]

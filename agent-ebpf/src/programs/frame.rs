@@ -227,30 +227,18 @@ macro_rules! field {
     };
 }
 
-/// A note from one of our programs to the uplink's egress. It travels in the high byte of
-/// `tc_index`: CNIs and kube-proxy own the bits of `mark`, and Cilium has flags in the low byte.
+/// A note from one of our programs to the next. It travels in the high byte of `tc_index`: CNIs and
+/// kube-proxy own the bits of `mark`, and Cilium has flags in the low byte. The kernel erases it when
+/// another program accepts the packet, so no packet may leave untranslated for the lack of it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mark {
     None = 0,
     /// The packet needs no more work.
     Finished = 0xde00,
-    /// It is from a pod with an identity, for a destination that the identity applies to.
-    Leaving = 0xdf00,
+    /// It is from the link of a pod with an identity.
+    FromIdentity = 0xdf00,
     /// It is from a pod, and has skipped the stack.
     Shortcut = 0xdc00,
-    LeavingByShortcut = 0xdd00,
-}
-
-impl Mark {
-    #[inline(always)]
-    pub fn is_leaving(self) -> bool {
-        matches!(self, Self::Leaving | Self::LeavingByShortcut)
-    }
-
-    #[inline(always)]
-    pub fn is_shortcut(self) -> bool {
-        matches!(self, Self::Shortcut | Self::LeavingByShortcut)
-    }
 }
 
 impl Skb {
@@ -292,9 +280,8 @@ impl<const IS_HOT: bool> Skb<IS_HOT> {
     pub fn take_mark(self) -> Mark {
         let mark = match field!(self, tc_index) & 0xff00 {
             index if index == Mark::Finished as u32 => Mark::Finished,
-            index if index == Mark::Leaving as u32 => Mark::Leaving,
+            index if index == Mark::FromIdentity as u32 => Mark::FromIdentity,
             index if index == Mark::Shortcut as u32 => Mark::Shortcut,
-            index if index == Mark::LeavingByShortcut as u32 => Mark::LeavingByShortcut,
             _ => return Mark::None,
         };
         self.set_mark(Mark::None);

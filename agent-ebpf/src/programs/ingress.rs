@@ -1,12 +1,12 @@
 //! Packets from the wire.
 
-use lodestone_ebpf::{Address, DropReason, Protocol};
+use lodestone_ebpf::{Address, DropReason, Exit, Pod, Protocol};
 
 use crate::frame::Frame;
 use crate::maps::{address, may_be_an_address, public, uplink};
 use crate::packet::{Kind, Macs, Packet, Verdict};
 use crate::parse::{self, Network};
-use crate::{bfd, depart, errand, flows, neighbour, probe, serve, tunnel};
+use crate::{bfd, depart, direct, errand, flows, identity, neighbour, probe, serve, tunnel};
 
 #[inline(always)]
 pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
@@ -46,6 +46,7 @@ pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
         return from_the_tunnel(frame, packet, address.is_some());
     }
     if !is_quick && address.is_none() {
+        note_syn(frame, packet);
         return Verdict::Pass;
     }
     let Some(link) = uplink(frame.link()) else { return Verdict::Pass };
@@ -61,7 +62,9 @@ pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
     }
     let we_delivered_it = macs.src.is(&link.mac) || (!F::IS_XDP && link.has_xdp != 0);
     if !we_delivered_it {
-        note_direct_call(frame, packet);
+        note_syn(frame, packet);
+        let has_identity = |pod: &Pod| pod.exit != Exit::USUAL;
+        note_direct_call(frame, packet, address.and_then(Address::pod).is_some_and(has_identity));
     }
     Verdict::Pass
 }
@@ -74,14 +77,28 @@ fn from_the_tunnel<F: Frame>(frame: F, packet: &mut Packet, is_for_a_pod: bool) 
     if behind_xdp && is_for_a_pod { Verdict::Pass } else { depart::for_another_node(frame, packet) }
 }
 
-/// A client may call a pod's own address from a port that it once used for the public one.
-/// The old flow would then rewrite the pod's replies.
+#[inline(always)]
+fn note_syn<F: Frame>(frame: F, packet: &mut Packet) {
+    if packet.tuple.protocol == Protocol::TCP && identity::any_on_this_node() {
+        direct::note_syn(frame, packet);
+    }
+}
+
+/// For a packet to a pod's own address.
 #[inline(never)]
-fn note_direct_call<F: Frame>(frame: F, packet: &mut Packet) {
-    if parse::transport(frame, packet).is_ok()
-        && packet.kind == Kind::Segment
-        && (packet.tcp.opens() || packet.tuple.protocol == Protocol::UDP)
-    {
+fn note_direct_call<F: Frame>(frame: F, packet: &mut Packet, has_identity: bool) {
+    if parse::transport(frame, packet).is_err() || packet.kind != Kind::Segment {
+        return;
+    }
+    // The client may have used this port for the public address, whose flow would claim the replies.
+    if packet.tcp.opens() || packet.tuple.protocol == Protocol::UDP {
         flows::make_way_for(&packet.tuple);
+    }
+    // A pod on another node could forge a server's datagram, and so strip this pod of its identity.
+    if has_identity
+        && packet.tuple.protocol != Protocol::TCP
+        && !serve::is_from_a_peer(frame, packet)
+    {
+        direct::note_datagram(packet);
     }
 }

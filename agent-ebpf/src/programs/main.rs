@@ -3,8 +3,8 @@
 //! ```text
 //! uplink  xdp_ingress, tc_ingress ─ ingress ─┬─ neighbour, probe   ARP, NDP and liveness
 //!         tc_egress ─────────────── egress ──┼─ serve ─ local, whole, nat   steer, or deliver
-//!                                            └─ reply, nat         leave as a public address
-//! pod     tc_from_pod, tc_to_pod ── pod ─────── nat                mark, and translate for a VPC
+//!                                            └─ reply, identity, nat   leave as a public address
+//! pod     tc_from_pod, tc_to_pod ── pod ─────── nat                check sources, and translate for a VPC
 //! both    shortcut                                                 past the stack, with fastPath
 //! ```
 
@@ -18,10 +18,12 @@ mod checksum;
 mod count;
 mod deliver;
 mod depart;
+mod direct;
 mod egress;
 mod errand;
 mod flows;
 mod frame;
+mod identity;
 mod ingress;
 mod local;
 mod maps;
@@ -42,7 +44,7 @@ mod tunnel;
 mod whole;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_F_INGRESS, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
+use aya_ebpf::bindings::{BPF_F_INGRESS, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use lodestone_ebpf::DropReason;
@@ -85,6 +87,13 @@ fn tc_ingress(ctx: TcContext) -> i32 {
         && let Some(link) = shortcut::inward(skb, packet.cleared(false))
     {
         return skb.redirect(link, 0);
+    }
+    if verdict == Verdict::Pass
+        && pod::any_gateway_needs_the_stack()
+        && pod::needs_the_stack(skb, packet)
+    {
+        // This ends the link's chain of programs.
+        return TC_ACT_OK;
     }
     carry_out(&ctx, packet, verdict)
 }

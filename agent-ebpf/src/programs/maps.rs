@@ -8,7 +8,7 @@ use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use lodestone_ebpf::{
     Address, Affinity, BfdSession, Blocks, Destination, DropReason, Endpoint, Flow, Frontend,
     FrontendKey, Ip, Link, MAX_NODES, Mac, Peer, Pod, PodLink, Port, Public, QuickPort, SearchPage,
-    Shortcut, ThisNode, Traffic, Tuple, Usage, quick, sieve,
+    Shortcut, ThisNode, Tick, Traffic, Tuple, Usage, quick, sieve,
 };
 
 const SIZED: u32 = 1;
@@ -73,6 +73,13 @@ pub static BLOCKS: HashMap<Ip, Blocks> = HashMap::pinned(SIZED, ON_DEMAND);
 /// The public port that a pod's port was last given, and the grant that it came from.
 #[map]
 pub static MAPPINGS: LruHashMap<Tuple, [u32; 2]> = LruHashMap::pinned(1 << 15, 0);
+
+/// The sequence number of each client's last SYN that we did not translate, by its address and port.
+#[map]
+pub static SYNS: LruHashMap<Tuple, u32> = LruHashMap::pinned(1 << 13, 0);
+/// When each [direct](crate::direct) connection was last used, by the tuple of the pod's packets.
+#[map]
+pub static DIRECT: LruHashMap<Tuple, Tick> = LruHashMap::pinned(1 << 15, 0);
 
 /// Established flows. Nothing evicts them: they close, or the agent expires them.
 #[map]

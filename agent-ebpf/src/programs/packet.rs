@@ -122,9 +122,10 @@ pub struct Bucket {
     /// With the page's index.
     pub key: FrontendKey,
     pub hash: u64,
-    /// These six are from its [`Frontend`](lodestone_ebpf::Frontend).
+    /// These seven are from its [`Frontend`](lodestone_ebpf::Frontend).
     pub owner: NodeSlot,
-    pub keeps_local: u16,
+    pub keeps_local: u8,
+    pub is_delegated: u8,
     pub is_restricted: u16,
     pub local_set: u32,
     pub local_ready: u32,

@@ -6,9 +6,9 @@ use lodestone_ebpf::{
 };
 
 use crate::frame::Frame;
-use crate::maps::{FRONTENDS, PEER_MACS, PEERS, SOURCES, get, longest_prefix, quick_port};
+use crate::maps::{FRONTENDS, PEER_MACS, PEERS, SOURCES, get, longest_prefix, quick_port, uplink};
 use crate::packet::{Found, Kind, Macs, Packet, Ports, Verdict};
-use crate::{count, deliver, local, nat, parse, reply, rewrite, search, tunnel, whole};
+use crate::{count, deliver, direct, local, nat, parse, reply, rewrite, search, tunnel, whole};
 
 /// It decides only which is tried first.
 const LIKELY_IN_A_BLOCK: u16 = 1 << 14;
@@ -82,6 +82,9 @@ fn by_port<F: Frame>(frame: F, packet: &mut Packet, has_external: bool) -> Verdi
     if packet.bucket.is_restricted != 0 && !is_allowed(packet) {
         return Verdict::Drop(DropReason::SourceNotAllowed);
     }
+    if packet.bucket.is_delegated != 0 {
+        return delegate(frame, packet);
+    }
     if packet.bucket.local_set == 0 && packet.ttl <= search::STEERED {
         return steer(packet, packet.bucket.owner);
     }
@@ -91,6 +94,22 @@ fn by_port<F: Frame>(frame: F, packet: &mut Packet, has_external: bool) -> Verdi
         return verdict.once(rewrite::ttl(frame, packet, rewrite::DEFAULT_TTL));
     }
     verdict
+}
+
+/// Leaves the packet to the CNI's own datapath.
+#[inline(never)]
+fn delegate<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
+    // On its way out, the packet has passed the CNI already, which did not take it.
+    if packet.from_inside {
+        return Verdict::Drop(DropReason::NoEndpoint);
+    }
+    if F::IS_XDP || uplink(frame.link()).is_none_or(|link| link.has_xdp == 0) {
+        count::delivered(frame, packet);
+    }
+    if packet.tcp.opens() {
+        direct::note_syn(frame, packet);
+    }
+    Verdict::Pass
 }
 
 #[inline(never)]
@@ -137,6 +156,7 @@ fn find_bucket(first: &Frontend, Packet { tuple, bucket, found, .. }: &mut Packe
     let later = if bucket.key.index == 0 { None } else { get(&FRONTENDS, &bucket.key) };
     let page = later.unwrap_or(first);
     (bucket.owner, bucket.keeps_local) = (page.owners[bucket.index()], page.keeps_local);
+    bucket.is_delegated = page.is_delegated;
     (bucket.local_set, bucket.local_ready) = (page.local_set, page.local_ready);
     (bucket.affinity_seconds, bucket.is_restricted) = (page.affinity_seconds, page.is_restricted);
     (bucket.asked, bucket.client_is_elsewhere, bucket.is_last_resort) = (false, false, false);

@@ -50,7 +50,7 @@ pub fn outward(skb: Skb, packet: &mut Packet) -> Option<u32> {
     (shortcut.inward.exit == skb.link() && is_passable(skb, packet, shortcut, false))
         .then_some(())?;
     let exit = forward(skb, packet, &shortcut.outward)?;
-    skb.set_mark(if shortcut.is_leaving == 0 { Mark::Shortcut } else { Mark::LeavingByShortcut });
+    skb.set_mark(Mark::Shortcut);
     Some(exit)
 }
 
@@ -105,7 +105,7 @@ pub fn admit_inward(skb: Skb, packet: &mut Packet) -> Option<()> {
 
 /// The stack has brought this packet from a pod to an uplink, where it has just been translated.
 #[inline(never)]
-pub fn admit_outward(skb: Skb, packet: &Packet, is_leaving: bool) -> Option<()> {
+pub fn admit_outward(skb: Skb, packet: &Packet) -> Option<()> {
     let key = &packet.tuple;
     let is_plain = parse::is_plain(skb, packet) && !packet.tcp.synchronizes() && !packet.tcp.ends();
     (is_plain && skb.came_from() != 0).then_some(())?;
@@ -121,7 +121,6 @@ pub fn admit_outward(skb: Skb, packet: &Packet, is_leaving: bool) -> Option<()> 
         SHORTCUTS.insert(key, &UNKNOWN, BPF_NOEXIST.into()).ok()?;
         entry(SHORTCUTS.get_ptr_mut(key))
     })?;
-    shortcut.is_leaving = is_leaving.into();
     renew(skb, packet, &mut shortcut.outward, shortcut.is_open != 0)?;
     open(key, shortcut);
     Some(())

@@ -11,6 +11,7 @@ mod mirror;
 mod peers;
 mod sweep;
 mod tables;
+mod tc_chain;
 mod untyped;
 mod walk;
 
@@ -30,7 +31,7 @@ use tokio::sync::mpsc;
 
 pub use self::counters::Counters;
 pub use self::fill::Fill;
-pub(crate) use self::hooks::{Hook, Hooks};
+pub(crate) use self::hooks::{Displaced, FOREIGN_XDP, Hook, Hooks};
 pub use self::limits::Limits;
 pub use self::migration::Migration;
 pub(crate) use self::sweep::PAUSE_PER_SWEEP;

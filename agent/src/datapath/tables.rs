@@ -37,6 +37,8 @@ pub struct Tables {
     pod_links: Mirror<u32, PodLink>,
     destinations: Mirror<Destination, u8>,
     pods: pods::Entries,
+    /// Rises when `pods` or the internal networks change.
+    pub(crate) pods_revision: u64,
 }
 
 impl Tables {
@@ -74,6 +76,7 @@ impl Tables {
             pod_links,
             destinations,
             pods,
+            pods_revision: 0,
         })
     }
 
@@ -213,7 +216,8 @@ impl Tables {
             return Ok(());
         }
         let before = std::mem::replace(&mut self.pods, entries.clone());
-        // A link's entry starts the marking of its packets, so it is the last to come and first to go.
+        self.pods_revision += 1;
+        // A link's entry starts the translation of its packets, so it is the last to come and first to go.
         let released = before.links.keys().filter(|link| !entries.links.contains_key(link));
         let mut write = || {
             released.clone().try_for_each(|link| self.pod_links.remove(link))?;
@@ -231,11 +235,16 @@ impl Tables {
         write().inspect_err(|_| self.pods = before.clone())
     }
 
+    pub(crate) fn internal_networks(&self) -> impl Iterator<Item = &Destination> {
+        self.destinations.entries().keys().take_while(|key| key.link == 0)
+    }
+
     pub(crate) fn put_internal_networks(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
+        self.pods_revision += 1;
         let wanted: BTreeSet<_> = networks.iter().map(|network| pods::key(0, network)).collect();
         wanted.iter().try_for_each(|key| self.destinations.put(*key, 0))?;
-        let is_stale = |key: &&Destination| key.link == 0 && !wanted.contains(key);
-        let stale: Vec<_> = self.destinations.entries().keys().filter(is_stale).copied().collect();
+        let stale: Vec<_> =
+            self.internal_networks().filter(|key| !wanted.contains(key)).copied().collect();
         stale.iter().try_for_each(|key| self.destinations.remove(key))
     }
 }

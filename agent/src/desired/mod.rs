@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use lodestone_cni::guard::Selector;
 use lodestone_ebpf::{Endpoint, Ip, Port, ProbeKey, Protocol};
 use lodestone_proto::agent as wire;
 
@@ -18,7 +19,8 @@ pub struct Desired {
     /// This node's pods that have an identity, by UID.
     pub pods: BTreeMap<String, Pod>,
     pub internal_networks: BTreeMap<IpNet, ()>,
-    pub guarded_namespaces: BTreeMap<String, ()>,
+    /// With the selectors of their EgressIdentities.
+    pub guarded_namespaces: BTreeMap<String, Vec<Selector>>,
     pub route_policies: BTreeMap<String, wire::RoutePolicy>,
     pub probe_key: Option<ProbeKey>,
 }
@@ -30,6 +32,7 @@ pub struct Node {
     pub life: u64,
     /// Its ends of the tunnel.
     pub addresses: Vec<Ip>,
+    pub runtime: String,
 }
 
 #[derive(PartialEq)]
@@ -50,6 +53,7 @@ pub struct ServicePort {
     pub port: Port,
     pub backends: Vec<Backend>,
     pub local: bool,
+    pub is_delegated: bool,
     pub affinity_seconds: u32,
     /// `None` if anyone may call.
     pub source_ranges: Option<Vec<IpNet>>,
@@ -90,6 +94,11 @@ pub struct Changes {
 impl Address {
     pub fn is_attached(&self) -> bool {
         self.l2.is_some() || self.routed.is_some()
+    }
+
+    /// Whether the CNI serves all of it.
+    pub fn is_delegated(&self) -> bool {
+        !self.ports.is_empty() && self.ports.iter().all(|port| port.is_delegated)
     }
 
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
@@ -134,7 +143,13 @@ impl Desired {
         let removed = networks(&update.removed_internal_networks);
         merge(&mut self.internal_networks, added, removed, whole, &mut changes.internal_networks);
 
-        let added = update.guarded_namespaces.into_iter().map(|name| (name, Ok(())));
+        let mut selectors: BTreeMap<_, _> =
+            update.selectors.into_iter().map(parse::selectors).collect();
+        let added = update.guarded_namespaces.into_iter().map(|name| {
+            let select_all = || vec![Selector::new()];
+            let selectors = selectors.remove(&name).unwrap_or_else(select_all);
+            (name, Ok(selectors))
+        });
         let removed = update.removed_guarded_namespaces;
         merge(&mut self.guarded_namespaces, added, removed, whole, &mut changes.guarded_namespaces);
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use lodestone_cni::guard::{Requirement, Selector};
 use lodestone_ebpf::{Endpoint, Ip, Mac, Port, Protocol};
 use lodestone_proto::agent as wire;
 use macaddr::MacAddr6;
@@ -47,7 +48,7 @@ pub fn node(node: &wire::Node) -> Result<Node> {
     });
     let host = Host { links: links.collect::<Result<_>>()?, ..Host::default() };
     let addresses = node.addresses.iter().map(|text| ip(text)).collect::<Result<_>>()?;
-    Ok(Node { host, life: node.life, addresses })
+    Ok(Node { host, life: node.life, addresses, runtime: node.runtime.clone() })
 }
 
 pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
@@ -65,6 +66,7 @@ pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
             protocol: Protocol(entry.protocol.try_into()?),
             port: port(entry.port)?,
             local: entry.local,
+            is_delegated: entry.delegated,
             affinity_seconds: entry.affinity_seconds,
             source_ranges: entry.restricted.then(|| networks(&entry.source_ranges)).transpose()?,
             backends: entry.endpoints.into_iter().map(backend).collect::<Result<_>>()?,
@@ -83,6 +85,13 @@ pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
         has_fast_path: entry.fast_path,
         grants: grants.collect::<Result<_>>()?,
     })
+}
+
+pub fn selectors(entry: wire::Selectors) -> (String, Vec<Selector>) {
+    let requirement =
+        |wire::Requirement { key, values, negated }| Requirement { key, values, negated };
+    let selector = |one: wire::Selector| one.requirements.into_iter().map(requirement).collect();
+    (entry.namespace, entry.selectors.into_iter().map(selector).collect())
 }
 
 /// A pod whose entry makes no sense is blocked, since leaving it out would let it leak.

@@ -11,7 +11,7 @@ use netlink_packet_netfilter::conntrack::{
 };
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, NetfilterProtoFamily};
 
-use crate::netfilter::{Netfilter, request};
+use lodestone_netfilter::{Netfilter, request};
 
 /// From `linux/netfilter/nf_conntrack_tcp.h`.
 const BE_LIBERAL: u8 = 0x08;

@@ -4,6 +4,7 @@ pub(crate) mod netlink;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use lodestone_ebpf::Mac;
@@ -21,6 +22,8 @@ pub struct Link {
     /// The kind that a CNI makes for each pod.
     pub paired: bool,
     pub is_bridge: bool,
+    /// VXLAN, Geneve or a port of Open vSwitch.
+    pub is_overlay: bool,
     /// For a VLAN, the link that carries it.
     pub vlan_parent: Option<u32>,
     /// Global ones only.
@@ -38,6 +41,17 @@ pub struct Host {
     pub links: BTreeMap<u32, Link>,
     /// By link and address.
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
+    pub routes: Arc<Routes>,
+}
+
+/// The main table's routes to networks, by destination and metric. The default routes are left out.
+pub type Routes = BTreeMap<(IpNet, u32), NextHop>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NextHop {
+    /// 0 for a blackhole.
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
 }
 
 impl Link {

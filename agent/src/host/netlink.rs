@@ -1,6 +1,7 @@
 //! Keeps a [`Host`] current from rtnetlink.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -15,14 +16,18 @@ use netlink_packet_route::link::{
 };
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHopAttribute, RouteVia,
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHopAttribute, RouteType,
+    RouteVia,
 };
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::{Handle, MulticastGroup};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Link};
+use super::{Host, Link, NextHop};
+
+/// Routes only help to find pod ranges, so a node with a full BGP table keeps part of it.
+const MAX_ROUTES: usize = 1 << 16;
 
 /// Publishes nothing until the first full reading.
 pub async fn follow(published: watch::Sender<Host>) {
@@ -55,7 +60,7 @@ async fn follow_until_overrun(published: &watch::Sender<Host>) -> Result<()> {
             }
         }
         if routes_changed {
-            read_gateways(&handle, &mut host).await?;
+            read_routes(&handle, &mut host).await?;
         }
         if *published.borrow() != host {
             published.send_replace(host.clone());
@@ -82,17 +87,19 @@ async fn read(handle: &Handle) -> Result<Host> {
     for event in events {
         apply(&mut host, event);
     }
-    read_gateways(handle, &mut host).await?;
+    read_routes(handle, &mut host).await?;
     Ok(host)
 }
 
 /// Read whole, because the kernel removes IPv4 routes without an event.
-async fn read_gateways(handle: &Handle, host: &mut Host) -> Result<()> {
+async fn read_routes(handle: &Handle, host: &mut Host) -> Result<()> {
     for link in host.links.values_mut() {
         (link.gateways, link.side_gateways) = Default::default();
     }
+    host.routes = Arc::default();
     let mut routes = std::pin::pin!(handle.route().dump().execute());
     while let Some(route) = routes.try_next().await? {
+        update_route(host, &route, true);
         for (index, gateway) in default_gateways(&route) {
             if let Some(link) = host.links.get_mut(&index) {
                 let is_main = route.header.table == RouteHeader::RT_TABLE_MAIN;
@@ -103,12 +110,12 @@ async fn read_gateways(handle: &Handle, host: &mut Host) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether the default routes may have changed.
+/// Returns whether the routes must be read again.
 fn apply(host: &mut Host, event: Event) -> bool {
-    let has_gateway = |host: &Host, index| {
-        host.links
-            .get(&index)
-            .is_some_and(|link: &Link| !link.gateways.is_empty() || !link.side_gateways.is_empty())
+    let has_routes = |host: &Host, index| {
+        let has_gateway = |link: &Link| !link.gateways.is_empty() || !link.side_gateways.is_empty();
+        host.links.get(&index).is_some_and(has_gateway)
+            || host.routes.values().any(|hop| hop.link == index)
     };
     match event {
         // A bridge reports its ports under its own family, with few of their attributes.
@@ -116,11 +123,12 @@ fn apply(host: &mut Host, event: Event) -> bool {
             if message.header.interface_family == AddressFamily::Bridge => {}
         Event::NewLink(message) => {
             update_link(host, &message);
-            return has_gateway(host, message.header.index);
+            return has_routes(host, message.header.index);
         }
         Event::DelLink(message) => {
             host.links.remove(&message.header.index);
             host.neighbours.retain(|(link, _), _| *link != message.header.index);
+            return has_routes(host, message.header.index);
         }
         Event::NewAddress(message) => {
             if let Some((link, address)) = link_address(host, &message) {
@@ -131,11 +139,13 @@ fn apply(host: &mut Host, event: Event) -> bool {
             if let Some((link, address)) = link_address(host, &message) {
                 link.addresses.remove(&address);
             }
-            return has_gateway(host, message.header.index);
+            return has_routes(host, message.header.index);
         }
         Event::NewNeighbour(message) => update_neighbour(host, &message, true),
         Event::DelNeighbour(message) => update_neighbour(host, &message, false),
-        Event::NewRoute(route) | Event::DelRoute(route) => return is_default(&route),
+        Event::NewRoute(route) | Event::DelRoute(route) if is_default(&route) => return true,
+        Event::NewRoute(route) => update_route(host, &route, true),
+        Event::DelRoute(route) => update_route(host, &route, false),
         _ => {}
     }
     false
@@ -162,6 +172,8 @@ fn update_link(host: &mut Host, message: &LinkMessage) {
                 let is = |kind| info.contains(&LinkInfo::Kind(kind));
                 link.paired = is(InfoKind::Veth) || is(InfoKind::Netkit);
                 link.is_bridge = is(InfoKind::Bridge);
+                link.is_overlay =
+                    is(InfoKind::Vxlan) || is(InfoKind::Geneve) || is("openvswitch".into());
                 is_vlan = is(InfoKind::Vlan);
             }
             _ => {}
@@ -205,6 +217,45 @@ fn update_neighbour(host: &mut Host, message: &NeighbourMessage, present: bool) 
     };
 }
 
+fn update_route(host: &mut Host, route: &RouteMessage, present: bool) {
+    let (mut destination, mut metric) = (None, 0);
+    for attribute in &route.attributes {
+        match attribute {
+            RouteAttribute::Destination(ip) => destination = route_address(ip),
+            RouteAttribute::Priority(priority) => metric = *priority,
+            _ => {}
+        }
+    }
+    // Each link has one for its link-local addresses, and each pod one for itself.
+    let is_a_network = |network: &IpNet| match network {
+        IpNet::V6(network) if network.addr().is_unicast_link_local() => false,
+        _ => network.prefix_len() < network.max_prefix_len(),
+    };
+    let network =
+        destination.and_then(|ip| IpNet::new(ip, route.header.destination_prefix_length).ok());
+    let is_main = route.header.table == RouteHeader::RT_TABLE_MAIN;
+    let Some(network) = network.filter(is_a_network).filter(|_| is_main) else { return };
+    let hop = match route.header.kind {
+        RouteType::BlackHole => Some(NextHop::default()),
+        RouteType::Unicast => {
+            next_hops(route).first().map(|&(link, gateway)| NextHop { link, gateway })
+        }
+        _ => None,
+    };
+    match hop.filter(|_| present && host.routes.len() < MAX_ROUTES) {
+        Some(hop) => Arc::make_mut(&mut host.routes).insert((network, metric), hop),
+        None => Arc::make_mut(&mut host.routes).remove(&(network, metric)),
+    };
+}
+
+fn route_address(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
+        RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
+        _ => None,
+    }
+}
+
 fn is_default(route: &RouteMessage) -> bool {
     route.header.destination_prefix_length == 0
 }
@@ -216,11 +267,6 @@ fn default_gateways(route: &RouteMessage) -> Vec<(u32, IpAddr)> {
 
 /// Each link of a route, and the gateway there.
 fn next_hops(route: &RouteMessage) -> Vec<(u32, Option<IpAddr>)> {
-    let address = |address: &RouteAddress| match address {
-        RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
-        RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
-        _ => None,
-    };
     let via = |via: &RouteVia| match via {
         RouteVia::Inet(ip) => Some(IpAddr::from(*ip)),
         RouteVia::Inet6(ip) => Some(IpAddr::from(*ip)),
@@ -230,11 +276,11 @@ fn next_hops(route: &RouteMessage) -> Vec<(u32, Option<IpAddr>)> {
     for attribute in &route.attributes {
         match attribute {
             RouteAttribute::Oif(index) => link = Some(*index),
-            RouteAttribute::Gateway(ip) => gateway = address(ip),
+            RouteAttribute::Gateway(ip) => gateway = route_address(ip),
             RouteAttribute::Via(ip) => gateway = via(ip),
             RouteAttribute::MultiPath(paths) => hops.extend(paths.iter().map(|path| {
                 let gateway = path.attributes.iter().find_map(|attribute| match attribute {
-                    RouteNextHopAttribute::Gateway(ip) => address(ip),
+                    RouteNextHopAttribute::Gateway(ip) => route_address(ip),
                     RouteNextHopAttribute::Via(ip) => via(ip),
                     _ => None,
                 });

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod buckets;
 pub mod links;
+pub mod pod_ranges;
 pub mod pods;
 pub mod ports;
 pub mod slots;
@@ -25,7 +26,8 @@ pub fn digest(name: &str) -> u64 {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sandbox {
     pub pod: lodestone_cni::Attachment,
-    pub link_name: String,
+    /// Whether its link has another's TC program.
+    pub has_other_programs: bool,
     /// The link on which the kernel routes its packets: its own, their bridge, or 0 if unknown.
     pub routed_on: u32,
 }

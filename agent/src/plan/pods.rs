@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use bytemuck::Zeroable;
 use ipnet::IpNet;
 use lodestone_ebpf::{Destination, Exit, Ip, Pod, PodLink};
+use lodestone_netfilter::{Addresses, Policy};
 use lodestone_proto::agent::pod::Mode;
 
 use super::{Sandboxes, World};
@@ -39,6 +41,10 @@ pub fn carried_over(
 ) -> Entries {
     let mut entries = before.clone();
     entries.links.retain(|link, _| exists(*link));
+    for (link, sandbox) in sandboxes {
+        let has_them = sandbox.has_other_programs.into();
+        entries.links.entry(*link).and_modify(|pod| pod.has_other_programs = has_them);
+    }
     entries.destinations.retain(|key, _| exists(key.link));
     entries.pods.retain(|_, pod| entries.links.contains_key(&pod.link));
     for (ip, pod) in ordinary(sandboxes) {
@@ -69,6 +75,7 @@ pub fn plan(
         let pod_link = PodLink {
             addresses: [true, false].map(|v4| own(v4).map(Ip::from).unwrap_or_default()),
             is_gateway: (pod.mode == Mode::Gateway).into(),
+            has_other_programs: sandbox.has_other_programs.into(),
             has_destinations: (!included.is_empty() || !excluded.is_empty()).into(),
             applies_by_default: included.is_empty().into(),
         };
@@ -110,7 +117,37 @@ pub fn internal(
     own_addresses: &BTreeSet<IpAddr>,
 ) -> BTreeSet<IpNet> {
     let local = LOCAL_NETWORKS.iter().filter_map(|network| network.parse().ok());
-    cluster.chain(local).chain(own_addresses.iter().map(|ip| IpNet::from(*ip))).collect()
+    let all = cluster.chain(local).chain(own_addresses.iter().map(|ip| IpNet::from(*ip)));
+    IpNet::aggregate(&all.collect()).into_iter().collect()
+}
+
+/// What netfilter must do for the maps as they are. `internal` are the keys of those networks.
+pub fn netfilter<'a>(
+    entries: &Entries,
+    internal: impl Iterator<Item = &'a Destination>,
+    uplinks: BTreeSet<u32>,
+) -> Policy {
+    let listed = |link: u32, pod: &PodLink| {
+        let first = Destination { link, ..Destination::zeroed() };
+        let keys = entries.destinations.range(first..).take_while(|(key, _)| key.link == link);
+        let mut networks: Vec<_> = keys.map(|(key, applies)| (network(key), *applies)).collect();
+        // The longest prefix decides.
+        networks.sort_by_key(|(network, _)| network.prefix_len());
+        let mut listed =
+            if pod.applies_by_default == 0 { Addresses::default() } else { Addresses::all() };
+        networks.into_iter().for_each(|(network, applies)| listed.set(network, applies != 0));
+        listed
+    };
+    let pods = entries.pods.iter().filter_map(|(ip, pod)| {
+        let link = entries.links.get(&pod.link)?;
+        Some(((*ip).into(), (link.has_destinations != 0).then(|| listed(pod.link, link))))
+    });
+    Policy { pods: pods.collect(), internal: internal.map(network).collect(), uplinks }
+}
+
+fn network(key: &Destination) -> IpNet {
+    let host = IpNet::from(IpAddr::from(key.address()));
+    IpNet::new_assert(host.addr(), host.prefix_len() - key.host_bits())
 }
 
 pub fn key(link: u32, network: &IpNet) -> Destination {

@@ -94,6 +94,7 @@ impl Planner<'_> {
                 local_ready: ready.len() as u32,
                 affinity_seconds: port.affinity_seconds,
                 keeps_local: port.local.into(),
+                is_delegated: port.is_delegated.into(),
                 is_restricted: port.source_ranges.is_some().into(),
                 owners: std::array::from_fn(|index| slot(owners.get(bucket(index)).copied())),
             };

@@ -1,55 +1,55 @@
-//! The guarded namespaces, on disk, for the plugin to read while no agent runs.
+//! The guarded namespaces, on disk, for the hook to read while no agent runs.
 
-use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use lodestone_cni::guarded_dir;
+use anyhow::Result;
+use lodestone_cni::guard::{self, Selector};
+
+use crate::files;
 
 pub struct Guard {
     directory: PathBuf,
-    /// `None` until the directory has been brought in line once.
-    written: Option<BTreeSet<String>>,
+    /// Whether the directory has been brought in line once.
+    is_written: bool,
 }
 
 impl Guard {
     pub fn open(state_dir: &Path) -> Result<Self> {
-        let directory = guarded_dir(state_dir);
-        (DirBuilder::new().recursive(true).mode(0o700).create(&directory))
-            .with_context(|| format!("cannot create {}", directory.display()))?;
-        Ok(Self { directory, written: None })
+        let directory = guard::dir(state_dir);
+        files::create_private_dir(&directory)?;
+        Ok(Self { directory, is_written: false })
     }
 
-    pub fn set<'a>(
+    pub fn set(
         &mut self,
-        namespaces: impl Iterator<Item = &'a String>,
-        changed: bool,
+        namespaces: &BTreeMap<String, Vec<Selector>>,
+        mut changed: BTreeSet<String>,
     ) -> Result<()> {
-        let before = match self.written.take() {
-            Some(written) if !changed => {
-                self.written = Some(written);
-                return Ok(());
-            }
-            Some(written) => written,
-            None => {
-                let names = fs::read_dir(&self.directory)?.flatten().map(|file| file.file_name());
-                names.filter_map(|name| name.into_string().ok()).collect()
-            }
-        };
-        let wanted: BTreeSet<_> =
-            namespaces.filter(|name| !name.contains(['/', '.'])).cloned().collect();
-        for name in wanted.difference(&before) {
-            File::create(self.directory.join(name))?;
+        if !std::mem::replace(&mut self.is_written, true) {
+            let names = fs::read_dir(&self.directory)?.flatten().map(|file| file.file_name());
+            changed.extend(names.filter_map(|name| name.into_string().ok()));
         }
-        for name in before.difference(&wanted) {
-            crate::files::remove(&self.directory.join(name))?;
+        changed.retain(|name| !name.contains(['/', '.']));
+        for name in &changed {
+            // A file that is half written guards every pod.
+            match namespaces.get(name) {
+                Some(selectors) => {
+                    fs::write(self.directory.join(name), serde_json::to_vec(selectors)?)?
+                }
+                None => files::remove(&self.directory.join(name))?,
+            }
         }
-        self.written = Some(wanted);
-        // So that a power cut does not lose a name. Off the loop, as a disk can be slow.
-        let directory = File::open(&self.directory)?;
-        tokio::task::spawn_blocking(move || directory.sync_all());
+        // So that a power cut does not lose a change. Off the loop, as a disk can be slow.
+        if !changed.is_empty() {
+            let paths: Vec<_> = changed.iter().map(|name| self.directory.join(name)).collect();
+            let directory = self.directory.clone();
+            tokio::task::spawn_blocking(move || {
+                let files = paths.iter().chain([&directory]).flat_map(File::open);
+                files.for_each(|file| drop(file.sync_all()));
+            });
+        }
         Ok(())
     }
 }

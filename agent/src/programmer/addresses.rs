@@ -6,6 +6,7 @@ use anyhow::Result;
 use lodestone_ebpf::{Ip, NodeSlot, Tick};
 
 use super::{Programmer, Written, world};
+use crate::desired::Address;
 use crate::plan::address::{self, Attraction};
 use crate::plan::ports::Planner;
 use crate::plan::way_out::Segment;
@@ -31,6 +32,8 @@ pub(super) struct Records {
     pub detoured: BTreeSet<Ip>,
     /// Those with `fastPath` that have a pod here.
     pub fast: BTreeSet<Ip>,
+    /// Those that the CNI serves.
+    pub delegated: BTreeSet<Ip>,
     /// How many addresses are attracted on each segment.
     pub segments: BTreeMap<Segment, usize>,
 }
@@ -78,6 +81,16 @@ impl Programmer {
         &self.addresses.taken_over
     }
 
+    /// The addresses whose packets this node takes from the wire.
+    pub(crate) fn served_here(&self) -> impl Iterator<Item = &Ip> {
+        let is_here = |(ip, address): &(&Ip, &Address)| {
+            address.routed.is_some()
+                || address.serving_nodes().any(|node| *node == self.node)
+                || self.programmed(ip).is_some_and(|address| address.attraction.link().is_some())
+        };
+        self.desired.addresses.iter().filter(is_here).map(|(ip, _)| ip)
+    }
+
     pub(crate) fn programmed(&self, ip: &Ip) -> Option<&Programmed> {
         self.addresses.programmed.get(ip)
     }
@@ -117,7 +130,12 @@ impl Programmer {
         self.addresses.whole_here.remove(&ip);
         self.addresses.detoured.remove(&ip);
         self.addresses.fast.remove(&ip);
-        let Some(address) = self.desired.addresses.get(&ip) else {
+        let address = self.desired.addresses.get(&ip);
+        self.internal_is_stale |= match address.is_some_and(Address::is_delegated) {
+            true => self.addresses.delegated.insert(ip),
+            false => self.addresses.delegated.remove(&ip),
+        };
+        let Some(address) = address else {
             return self.tables.remove_address(ip).map(|()| (None, None));
         };
         let world = world!(self);

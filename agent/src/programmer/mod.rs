@@ -7,6 +7,7 @@ mod pods;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -14,10 +15,10 @@ use lodestone_ebpf::{Ip, Mac, NodeSlot, Tick};
 use lodestone_proto::agent as wire;
 
 pub use self::addresses::Programmed;
-pub(crate) use self::pods::{PodState, Rerouted};
+pub(crate) use self::pods::PodState;
 use crate::datapath::{Fill, Tables};
-use crate::desired::{Address, Changes, Desired, Destinations};
-use crate::host::{self, Host};
+use crate::desired::{Address, Changes, Desired};
+use crate::host::{self, Host, Routes};
 use crate::plan::buckets::NodeId;
 use crate::plan::way_out::Segment;
 use crate::plan::{Lives, Sandboxes, links};
@@ -36,6 +37,9 @@ pub struct Local {
     /// Every link that exists, and every address that the node has.
     pub links: BTreeSet<u32>,
     pub own_addresses: BTreeSet<IpAddr>,
+    pub routes: Arc<Routes>,
+    /// The Ethernet links that are not overlays. Any other link that a route names is one.
+    pub plain_links: BTreeSet<u32>,
     pub sandboxes: Sandboxes,
     pub lives: Lives,
     pub isolated: bool,
@@ -58,12 +62,10 @@ pub struct Programmer {
     /// Those by which peers were last chosen.
     segments: BTreeSet<Segment>,
     peers_changed: bool,
-    /// Empty when they need to be worked out again.
     internal_networks: BTreeSet<IpNet>,
+    internal_is_stale: bool,
     /// Pods that are known to have lost their identity.
     released: BTreeSet<String>,
-    scopes: BTreeMap<Ip, Destinations>,
-    rerouted: Vec<Rerouted>,
 }
 
 /// A macro, so that the tables can be written while the view is borrowed.
@@ -98,8 +100,7 @@ impl Programmer {
             peers_changed: false,
             internal_networks: BTreeSet::new(),
             released: BTreeSet::new(),
-            scopes: BTreeMap::new(),
-            rerouted: Vec::new(),
+            internal_is_stale: true,
         }
     }
 
@@ -114,6 +115,11 @@ impl Programmer {
 
     pub(crate) fn has_fast_path(&self) -> bool {
         self.tables.peers.this_node().has_fast_path != 0
+    }
+
+    /// Whether some packets need our TC program on the uplinks, even behind XDP.
+    pub(crate) fn needs_tc(&self) -> bool {
+        self.has_fast_path() || self.tables.peers.this_node().has_gateway_beside_programs != 0
     }
 
     pub(crate) fn fill(&self) -> Vec<Fill> {
@@ -138,7 +144,7 @@ impl Programmer {
         self.desired.apply(update, &self.node, &mut self.pending);
     }
 
-    /// The namespaces that have become guarded, or stopped being so.
+    /// The namespaces that have become guarded, stopped being so, or have other selectors.
     pub(crate) fn take_guard_changes(&mut self) -> BTreeSet<String> {
         mem::take(&mut self.pending.guarded_namespaces)
     }
@@ -165,9 +171,10 @@ impl Programmer {
     pub fn program(&mut self, local: Local, now: Tick) -> Result<Written> {
         let before = mem::replace(&mut self.local, local);
         self.write_node()?;
-        if before.own_addresses != self.local.own_addresses {
-            self.internal_networks.clear();
-        }
+        self.internal_is_stale |= before.own_addresses != self.local.own_addresses
+            || before.routes != self.local.routes
+            || before.sandboxes != self.local.sandboxes
+            || !self.pending.nodes.is_empty();
         if !self.synced {
             return self.carry_pods_over().map(|()| Vec::new());
         }

@@ -5,13 +5,12 @@ use std::mem;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use ipnet::IpNet;
 use lodestone_cni::Attachment;
 use lodestone_ebpf::{Exit, Ip, PodLink};
+use lodestone_netfilter::Policy;
 
 use super::{Programmer, world};
-use crate::desired::Destinations;
-use crate::plan::pods;
+use crate::plan::{pod_ranges, pods};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PodState {
@@ -19,13 +18,6 @@ pub enum PodState {
     /// It cannot leave as anyone else, but not yet as itself either.
     Blocked,
     Served,
-}
-
-/// A pod address whose connections are now to be masqueraded differently.
-pub struct Rerouted {
-    pub pod: IpAddr,
-    /// `None` if it has no identity any more.
-    pub scope: Option<Destinations>,
 }
 
 impl Programmer {
@@ -54,7 +46,7 @@ impl Programmer {
     }
 
     pub(crate) fn has_identities(&self) -> bool {
-        !self.desired.pods.is_empty() || !self.tables.pods().links.is_empty()
+        !self.tables.pods().links.is_empty()
     }
 
     /// The pods that are blocked because the controller no longer lists them.
@@ -68,8 +60,30 @@ impl Programmer {
         self.released.insert(uid);
     }
 
-    pub(crate) fn take_rerouted(&mut self) -> (Vec<Rerouted>, &BTreeSet<IpNet>) {
-        (mem::take(&mut self.rerouted), &self.internal_networks)
+    pub(crate) fn pods_revision(&self) -> u64 {
+        self.tables.pods_revision
+    }
+
+    pub(crate) fn netfilter_policy(&self) -> Policy {
+        pods::netfilter(self.tables.pods(), self.tables.internal_networks(), self.uplinks())
+    }
+
+    pub(crate) fn uplinks(&self) -> BTreeSet<u32> {
+        self.local.hooked.links.keys().copied().collect()
+    }
+
+    /// This node's container runtime, once the controller has named it.
+    pub(crate) fn runtime(&self) -> Option<&str> {
+        self.desired
+            .nodes
+            .get(&self.node)
+            .map(|node| &*node.runtime)
+            .filter(|name| !name.is_empty())
+    }
+
+    /// The link of the pod that has this address.
+    pub(crate) fn link_of_pod(&self, ip: IpAddr) -> Option<u32> {
+        self.tables.pods().pods.get(&ip.into()).map(|pod| pod.link)
     }
 
     fn withheld_links(&self) -> BTreeMap<u32, PodLink> {
@@ -86,36 +100,43 @@ impl Programmer {
 
     pub(super) fn carry_pods_over(&mut self) -> Result<()> {
         let exists = |link| self.local.links.contains(&link);
-        self.tables.put_pods(pods::carried_over(self.tables.pods(), &self.local.sandboxes, exists))
+        self.put_pods(pods::carried_over(self.tables.pods(), &self.local.sandboxes, exists))
     }
 
     pub(super) fn write_pods(&mut self) -> Result<()> {
-        let changed = !mem::take(&mut self.pending.internal_networks).is_empty();
-        if changed || self.internal_networks.is_empty() {
-            let cluster = self.desired.internal_networks.keys().copied();
-            self.internal_networks = pods::internal(cluster, &self.local.own_addresses);
-            self.tables.put_internal_networks(&self.internal_networks)?;
+        self.internal_is_stale |= !mem::take(&mut self.pending.internal_networks).is_empty();
+        if self.internal_is_stale {
+            self.write_internal_networks()?;
         }
         self.pending.pods.clear();
         let entries =
             pods::plan(&world!(self), &self.withheld_links(), |ip| self.tables.counters_of(ip));
-        self.tables.put_pods(entries)?;
+        self.put_pods(entries)?;
         self.released.clear();
-
-        let with_identity =
-            self.tables.pods().pods.iter().filter(|(_, pod)| pod.exit != Exit::USUAL);
-        let scopes = with_identity.map(|(ip, pod)| {
-            let listed =
-                self.local.sandboxes.get(&pod.link).and_then(|s| self.desired.pods.get(&s.pod.uid));
-            (*ip, listed.map(|pod| pod.destinations.clone()).unwrap_or_default())
-        });
-        let before = mem::replace(&mut self.scopes, scopes.collect());
-        for ip in before.keys().chain(self.scopes.keys()).collect::<BTreeSet<_>>() {
-            if before.get(ip) != self.scopes.get(ip) {
-                self.rerouted
-                    .push(Rerouted { pod: (*ip).into(), scope: self.scopes.get(ip).cloned() });
-            }
-        }
         Ok(())
+    }
+
+    fn write_internal_networks(&mut self) -> Result<()> {
+        let learned = pod_ranges::learn(&world!(self), &self.local.routes, &self.local.plain_links);
+        // The CNI takes a pod's packets for these before they could reach an uplink.
+        let delegated = self.addresses.delegated.iter().map(|ip| IpAddr::from(*ip).into());
+        let cluster =
+            self.desired.internal_networks.keys().copied().chain(learned).chain(delegated);
+        let networks = pods::internal(cluster, &self.local.own_addresses);
+        if networks != self.internal_networks {
+            self.tables.put_internal_networks(&networks)?;
+        }
+        (self.internal_networks, self.internal_is_stale) = (networks, false);
+        Ok(())
+    }
+
+    fn put_pods(&mut self, entries: pods::Entries) -> Result<()> {
+        let mut gateways = entries.links.values().filter(|pod| pod.is_gateway != 0);
+        let has_gateway = gateways.any(|pod| pod.has_other_programs != 0);
+        self.tables.peers.update_this_node(|this| {
+            this.has_identities = (!entries.links.is_empty()).into();
+            this.has_gateway_beside_programs = has_gateway.into();
+        })?;
+        self.tables.put_pods(entries)
     }
 }

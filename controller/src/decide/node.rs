@@ -48,12 +48,14 @@ fn store(index: &Index, name: &str) -> Option<Write> {
 pub fn for_agents(index: &Index, name: &str) -> Option<proto::Node> {
     let hooked = index.links_of(name).iter().filter(|link| link.is_hooked());
     let links: Vec<_> = hooked.map(|link| to_proto(link.reported.clone())).collect();
-    let addresses = index.nodes.get(name)?.internal_ips.iter().map(ToString::to_string).collect();
+    let node = index.nodes.get(name)?;
+    let addresses = node.internal_ips.iter().map(ToString::to_string).collect();
     (!links.is_empty()).then(|| proto::Node {
         name: name.into(),
         links,
         life: index.life(name),
         addresses,
+        runtime: node.runtime.clone(),
     })
 }
 

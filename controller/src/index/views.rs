@@ -56,6 +56,7 @@ pub struct Node {
     pub internal_ips: Vec<IpAddr>,
     pub pod_networks: Vec<IpNet>,
     pub cordoned: bool,
+    pub runtime: String,
 }
 
 impl Node {
@@ -64,6 +65,7 @@ impl Node {
         Self {
             pod_networks: networks(&spec["podCIDRs"]),
             cordoned: spec["unschedulable"] == true,
+            runtime: text(&status["nodeInfo"]["containerRuntimeVersion"]),
             uid: text(&node["metadata"]["uid"]),
             labels: labels(node),
             ready: items(&status["conditions"])

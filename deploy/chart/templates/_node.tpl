@@ -18,6 +18,10 @@ securityContext:
 - --cni-bin-dir=/host/cni/bin
 {{- if .Values.cni.enabled }}
 - --cni-conf-dir=/host/cni/conf
+{{- if .Values.cni.nri }}
+- --nri-bin-dir=/host/nri/bin
+- --nri-conf-dir=/host/nri/conf
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -28,6 +32,10 @@ securityContext:
 {{- if .Values.cni.enabled }}
 - {name: cni-bin, mountPath: /host/cni/bin}
 - {name: cni-conf, mountPath: /host/cni/conf}
+{{- if .Values.cni.nri }}
+- {name: nri-bin, mountPath: /host/nri/bin}
+- {name: nri-conf, mountPath: /host/nri/conf}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -35,7 +43,7 @@ securityContext:
 # Programs and maps are pinned here, so that they outlive the pod.
 - name: bpffs
   hostPath: {path: /sys/fs/bpf, type: Directory}
-# Shared with the CNI plugin, which runs on the node.
+# Shared with the runtime's hook, which runs on the node.
 - name: state
   hostPath: {path: /var/lib/lodestone, type: DirectoryOrCreate}
 # The runtime's record of which link is which pod's.
@@ -46,5 +54,12 @@ securityContext:
   hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}
 - name: cni-conf
   hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}
+{{- if .Values.cni.nri }}
+# containerd has these two paths built in.
+- name: nri-bin
+  hostPath: {path: /opt/nri/bin, type: DirectoryOrCreate}
+- name: nri-conf
+  hostPath: {path: /etc/nri, type: DirectoryOrCreate}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -42,7 +42,11 @@ spec:
       nodeSelector:
         {{- toYaml $agent.nodeSelector | nindent 8 }}
       tolerations:
-        {{- toYaml $agent.tolerations | nindent 8 }}
+        # It is what that taint waits for.
+        - {key: network.cozystack.io/agent-not-ready, operator: Exists}
+        {{- with $agent.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       containers:
         - name: agent
           {{- include "lodestone.image" . | nindent 10 }}
@@ -63,9 +67,6 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            - name: POD_NAMESPACE
-              valueFrom:
-                fieldRef: {fieldPath: metadata.namespace}
             - name: RUST_LOG
               value: {{ $agent.logLevel | quote }}
             - {name: LOG_FORMAT, value: {{ .Values.logFormat }}}

@@ -156,7 +156,7 @@ async fn uninstalling_leaves_each_node_as_it_was_found_and_keeps_the_inventory()
     for node in scenario.nodes() {
         assert_eq!(traces_on(node), [""; 0], "{node}");
     }
-    // No plugin holds a pod back any more, and no program is left on the old pod's link.
+    // No hook holds a pod back any more, and no program is left on the old pod's link.
     scenario.create(toolbox("late").on(pod.node)).await;
     let server = Server::outside();
     for pod in [&pod, &scenario.until_running("late").await[0]] {
@@ -208,8 +208,11 @@ fn traces_on(node: Host) -> Vec<&'static str> {
         ("pins", prints("ls", &["/sys/fs/bpf"], "lodestone")),
         ("an XDP program", prints("ip", &["link", "show", "eth0"], "xdp")),
         ("an nftables table", prints("nft", &["list", "tables"], "lodestone")),
-        ("a CNI configuration", has_file("/etc/cni/net.d", "lodestone")),
-        ("a CNI plugin", has_file("/opt/cni/bin", "lodestone")),
+        (
+            "the hook's configuration",
+            has_file("/etc/nri", "") || has_file("/etc/cni/net.d", "lodestone"),
+        ),
+        ("the hook", has_file("/opt/nri/bin", "") || has_file("/opt/cni/bin", "lodestone")),
         ("state", has_file("/var/lib/lodestone", "")),
     ];
     traces.into_iter().filter(|(_, is_there)| *is_there).map(|(trace, _)| trace).collect()

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::steps::*;
 
 /// Waits until the first broken link is `link`, and its words have `text`.
-async fn until_blamed(user: &Namespace, command: &str, link: &str, text: &str) {
+pub async fn until_blamed(user: &Namespace, command: &str, link: &str, text: &str) {
     eventually(&format!("{command} blames {link}"), async || {
         let output = user.publicip(command).await;
         let error = output.stderr.lines().last().unwrap_or_default();

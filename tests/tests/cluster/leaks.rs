@@ -39,7 +39,7 @@ fn early_caller(name: &str, server: &Server) -> Manifest<Deployment> {
     toolbox(name).on(NODE).pod_spec(json!({"initContainers": [calling_at_once(server)]}))
 }
 
-async fn drops(node: Host, reason: &str) -> f64 {
+pub async fn drops(node: Host, reason: &str) -> f64 {
     Metrics::of(node).await.sum("lodestone_drops_total", &[("reason", reason)])
 }
 
@@ -132,13 +132,14 @@ async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
     scenario.until_pod("second").await;
     inherits_nothing(&heir, own[0], &elsewhere).await;
 
-    // With no controller, only namespaces that have a claim must wait.
+    // With no controller, only the pods that may have an identity must wait.
     let controller = "lodestone-controller";
     system.patch::<Deployment>(controller, json!({"spec": {"replicas": 0}})).await;
     until_no_pods(&system, "controller").await;
     scenario.create(selected("third")).await;
     plain.create(early_caller("free", &elsewhere).pod()).await;
-    plain.until_pod("free").await;
+    scenario.create(early_caller("unselected", &elsewhere).pod()).await;
+    tokio::join!(plain.until_pod("free"), scenario.until_pod("unselected"));
     until_held_back(&scenario, "third", "the controller cannot be reached").await;
 
     // Nor can the node get more ports. Once it has none, new flows are dropped and counted.

@@ -5,9 +5,10 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::ensure;
-use aya::programs::{Xdp, XdpMode};
+use aya::programs::TcAttachType;
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, PacketBuilder};
 use lodestone_proto::agent::Hook;
+use lodestone_tests::Foreign;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::site::{CLIENT, PORT, PUBLIC, Site, echo_on, ip, until};
@@ -34,15 +35,14 @@ fn the_agent_follows_its_uplink_through_every_change() {
 
     site.node.ip("link delete eth0");
     site.add_cable("eth1", true);
-    let mut foreign =
-        aya::Ebpf::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/bench_rig.o")))
-            .unwrap();
-    let passes_all: &mut Xdp = foreign.program_mut("pass").unwrap().try_into().unwrap();
-    passes_all.load().unwrap();
-    site.node.within(|| passes_all.attach(c"eth1", XdpMode::Driver)).unwrap();
+    let foreign = site.node.within(|| Foreign::xdp("eth1"));
     site.address("eth1", "eth1");
     assert_eq!(site.until_hooked("eth1", Hook::Tc), "another XDP program is attached");
     site.until_served(1400);
+    site.until_fault("another XDP program on eth1");
+    drop(foreign);
+    site.until_hooked("eth1", Hook::Xdp);
+    stays_ahead_of_another_tc_program(&site);
 
     // With offloads on, packets reach the programs oversized and with unfinished checksums.
     site.node.ip("link delete eth1");
@@ -94,6 +94,13 @@ fn restarts_break_nothing_and_cleanup_leaves_only_other_peoples_programs() {
         ensure!(site.echo_datagram(0, 64).is_err(), "it is still served");
         Ok(())
     });
+}
+
+/// Behind one that accepts every packet, ours would translate no reply.
+fn stays_ahead_of_another_tc_program(site: &Site) {
+    let _first = site.node.within(|| Foreign::tc_first("eth1", TcAttachType::Egress));
+    site.until_fault("another TC program on eth1");
+    site.until_served(64);
 }
 
 fn refuses_at_once_and_hides_the_nodes_own_ports(site: &Site) {

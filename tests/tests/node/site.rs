@@ -169,6 +169,16 @@ impl Site {
         find().unwrap().hook_reason
     }
 
+    /// Waits until the agent reports a fault that starts so.
+    #[track_caller]
+    pub fn until_fault(&self, start: &str) {
+        until("the agent reports the fault", || {
+            let faults = &self.facts.borrow().faults;
+            ensure!(faults.iter().any(|fault| fault.starts_with(start)), "it reports {faults:?}");
+            Ok(())
+        });
+    }
+
     /// Both addresses carry a long stream and a datagram of `size`, and the pod sees the client.
     #[track_caller]
     pub fn until_served(&self, size: usize) {

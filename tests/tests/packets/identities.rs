@@ -15,17 +15,17 @@ use crate::rig::{LIMITS, Node, Outcome, VARIANTS, Variant, snapshot};
 use crate::table::{check, from_wire};
 
 /// node1, with the pods 2, 3 and 4.
-struct Scene {
-    v: Variant,
-    node: Node,
-    remote: SocketAddr,
+pub struct Scene {
+    pub v: Variant,
+    pub node: Node,
+    pub remote: SocketAddr,
 }
 
-fn in_each_variant(test: impl Fn(Scene)) {
+pub fn in_each_variant(test: impl Fn(Scene)) {
     VARIANTS.into_iter().for_each(|v| test(Scene::new(v)));
 }
 
-fn identity(pod: u8, mode: Mode, leaves_as: &[IpAddr]) -> wire::Pod {
+pub fn identity(pod: u8, mode: Mode, leaves_as: &[IpAddr]) -> wire::Pod {
     let leaves_as = leaves_as.iter().map(ToString::to_string).collect();
     wire::Pod {
         uid: format!("pod{pod}"),
@@ -44,12 +44,14 @@ impl Scene {
             let addresses = [false, true].map(|ipv6| Variant { ipv6, ..v }.pod(1, pod).ip()).into();
             let (namespace, uid, host_links) = ("tenant".into(), name.clone(), vec![name.clone()]);
             let pod = Attachment { namespace, name: name.clone(), uid, addresses, host_links };
-            node.local.sandboxes.insert(link, Sandbox { pod, link_name: name, routed_on: link });
+            node.local
+                .sandboxes
+                .insert(link, Sandbox { pod, has_other_programs: false, routed_on: link });
         }
         Self { v, node, remote: v.client(443) }
     }
 
-    fn pod(&self, pod: u8) -> SocketAddr {
+    pub fn pod(&self, pod: u8) -> SocketAddr {
         self.v.pod(1, pod)
     }
 
@@ -57,34 +59,34 @@ impl Scene {
         wire::Address { ports: vec![], ..self.v.service((self.v.public(host), 80).into(), 1, &[]) }
     }
 
-    fn whole(&self, host: u8, node: u8, pod: u8) -> wire::Address {
+    pub fn whole(&self, host: u8, node: u8, pod: u8) -> wire::Address {
         let pod = wire::WholePod { uid: format!("pod{pod}"), node: format!("node{node}") };
         wire::Address { pod: Some(pod), ..self.bare(host) }
     }
 
     /// node1 has the ports from 25,600, and node2 those from 51,200.
-    fn shared(&self, host: u8) -> wire::Address {
+    pub fn shared(&self, host: u8) -> wire::Address {
         let grant = |node: &str, block| wire::PortGrant { node: node.into(), blocks: vec![block] };
         wire::Address { grants: vec![grant("node1", 100), grant("node2", 200)], ..self.bare(host) }
     }
 
-    fn set(&mut self, addresses: &[wire::Address], pods: Vec<wire::Pod>) {
+    pub fn set(&mut self, addresses: &[wire::Address], pods: Vec<wire::Pod>) {
         self.node.programmer.accept(wire::Update { pods, ..snapshot(addresses) });
         self.node.program();
     }
 
-    fn send(&mut self, pod: u8, packet: &Packet) -> Result<(u32, Vec<u8>), Why> {
+    pub fn send(&mut self, pod: u8, packet: &Packet) -> Result<(u32, Vec<u8>), Why> {
         self.node.forward(pod, &packet.bytes())
     }
 
     #[track_caller]
-    fn leaves_as(&mut self, pod: u8, sent: Packet, expected: Packet) {
+    pub fn leaves_as(&mut self, pod: u8, sent: Packet, expected: Packet) {
         assert_eq!(self.send(pod, &sent), Ok((UPLINK, expected.ttl(59).network())), "{:?}", self.v);
     }
 
     /// Returns the source that it was given.
     #[track_caller]
-    fn leaves_on_our_block(&mut self, pod: u8, sent: &Packet, public: IpAddr) -> SocketAddr {
+    pub fn leaves_on_our_block(&mut self, pod: u8, sent: &Packet, public: IpAddr) -> SocketAddr {
         let (link, left) = self.send(pod, sent).unwrap();
         let echo_id = if matches!(sent.body, Body::Echo { .. }) { 4 } else { 0 };
         let at = if self.v.ipv6 { 40 } else { 20 } + echo_id;
@@ -95,7 +97,7 @@ impl Scene {
     }
 }
 
-fn answer_to(packet: &Packet) -> Packet {
+pub fn answer_to(packet: &Packet) -> Packet {
     let body = match packet.body {
         Body::Echo { .. } => Body::Echo { reply: true },
         Body::Tcp { sequence, acknowledged, .. } => {
@@ -106,7 +108,7 @@ fn answer_to(packet: &Packet) -> Packet {
     Packet { src: packet.dst, dst: packet.src, body, ..packet.clone() }
 }
 
-fn with_ports(src: SocketAddr, dst: SocketAddr) -> [Packet; 3] {
+pub fn with_ports(src: SocketAddr, dst: SocketAddr) -> [Packet; 3] {
     [tcp(src, dst, "S"), udp(src, dst), packet(src, dst, Body::Echo { reply: false })]
 }
 

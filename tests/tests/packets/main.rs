@@ -1,6 +1,7 @@
 //! Packets through the real programs, in the kernel, with maps written by the real agent code.
 //! Expected packets are built whole by etherparse, so each checksum is computed independently.
 
+mod beside_cnis;
 mod build;
 mod differential;
 mod endpoint_changes;

@@ -274,9 +274,13 @@ impl Node {
         }
     }
 
-    /// A frame from a pod.
+    /// A frame from pod 2, with no mark.
     pub fn transmit(&mut self, frame: &[u8]) -> Outcome {
-        self.run_tc(datapath::TC_EGRESS, frame, [pod_link(2), UPLINK])
+        self.transmit_from(pod_link(2), frame)
+    }
+
+    pub fn transmit_from(&mut self, link: u32, frame: &[u8]) -> Outcome {
+        self.run_tc(datapath::TC_EGRESS, frame, [link, UPLINK])
     }
 
     fn run_tc(
@@ -345,7 +349,12 @@ pub fn snapshot(addresses: &[wire::Address]) -> wire::Update {
         let mac = lodestone_ebpf::Mac::new(node_mac(node)).to_string();
         let link = wire::Link { mac, addresses: networks(node).into(), ..Default::default() };
         let addresses = node_addresses(node).map(|ip| ip.to_string()).into();
-        wire::Node { name: format!("node{node}"), links: vec![link], addresses, life: 0 }
+        wire::Node {
+            name: format!("node{node}"),
+            links: vec![link],
+            addresses,
+            ..Default::default()
+        }
     };
     wire::Update {
         snapshot: true,

@@ -3,7 +3,11 @@
 use anyhow::Result;
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
-use rtnetlink::sys::{Socket, SocketAddr};
+use netlink_sys::{Socket, SocketAddr};
+use rustix::net::sockopt::set_socket_send_buffer_size_force;
+
+/// No kernel gives a socket less.
+const SEND_BUFFER_BYTES: usize = 1 << 16;
 
 pub struct Netfilter(Socket);
 
@@ -39,6 +43,10 @@ impl Netfilter {
             let start = datagram.len();
             datagram.resize(start + request.buffer_len(), 0);
             request.serialize(&mut datagram[start..]);
+        }
+        // A transaction must be one datagram, however large.
+        if datagram.len() > SEND_BUFFER_BYTES {
+            set_socket_send_buffer_size_force(&self.0, datagram.len())?;
         }
         self.0.send(&datagram, 0)?;
         loop {

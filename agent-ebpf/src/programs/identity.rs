@@ -1,0 +1,80 @@
+//! Whether a packet must leave as its pod's identity.
+//!
+//! The uplink decides, as only there is the final destination known. It goes by the packet's source
+//! address and the link that it came in on, which no CNI erases. Our nftables rules keep masquerade
+//! from changing that source.
+
+use lodestone_ebpf::{CHECKED_PRIORITY, Ip, Pod, PodLink};
+
+use crate::frame::{Frame, Mark, Skb};
+use crate::maps::{POD_LINKS, THIS_NODE, destination, get, uplink};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// A pod, a Service or a node.
+    Internal,
+    /// Outside, and left to the CNI by the identity's own lists.
+    Excluded,
+    Applies,
+}
+
+#[inline(always)]
+pub fn any_on_this_node() -> bool {
+    THIS_NODE.get(0).is_some_and(|this| this.has_identities != 0)
+}
+
+#[inline(never)]
+pub fn scope(link: u32, pod: &PodLink, dst: &Ip) -> Scope {
+    if is_internal(dst) {
+        return Scope::Internal;
+    }
+    let listed = if pod.has_destinations != 0 { destination(link, dst) } else { None };
+    match listed.map_or(pod.applies_by_default != 0, |applies| applies != 0) {
+        true => Scope::Applies,
+        false => Scope::Excluded,
+    }
+}
+
+#[inline(never)]
+pub fn is_internal(ip: &Ip) -> bool {
+    destination(0, ip).is_some()
+}
+
+/// For a packet at the uplink. `pod` is the pod with an identity that has its source, if one does.
+#[inline(never)]
+pub fn applies(skb: Skb, pod: Option<&Pod>, mark: Mark, dst: &Ip) -> bool {
+    let is_checked = skb.priority() == CHECKED_PRIORITY;
+    if is_checked {
+        skb.set_priority(0);
+    }
+    let link = match pod {
+        Some(pod) => pod.link,
+        // Another source is right on a reply that kube-proxy has translated, and on an overlay's
+        // wrapping, after which the packet is the node's own. Otherwise it has been masqueraded.
+        None if is_checked || skb.came_from() == 0 => return false,
+        None => skb.came_from(),
+    };
+    match get(&POD_LINKS, &link) {
+        Some(pod) => scope(link, pod, dst) == Scope::Applies,
+        // Behind a bridge, only the mark tells which pod a masqueraded packet is from.
+        None => pod.is_none() && mark == Mark::FromIdentity && !is_internal(dst),
+    }
+}
+
+/// Whether a packet with the pod's source has come from that pod.
+#[inline(never)]
+pub fn is_authentic(skb: Skb, pod: &Pod, mark: Mark) -> bool {
+    match skb.came_from() {
+        // A transparent proxy on the node sends with its client's source.
+        0 => true,
+        link if link == pod.link => true,
+        // Our program on each pod's link has checked the source.
+        link if pod.is_in_open_vswitch() => uplink(link).is_none(),
+        // A bridge may have a port that the agent has yet to hook, and only ours set the mark.
+        link if link == pod.routed_on => {
+            let may_erase_it = |link: &PodLink| link.has_other_programs != 0;
+            mark == Mark::FromIdentity || get(&POD_LINKS, &pod.link).is_some_and(may_erase_it)
+        }
+        _ => false,
+    }
+}

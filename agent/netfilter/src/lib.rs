@@ -1,0 +1,17 @@
+//! Lodestone's part in netfilter: keeping a CNI's masquerade off the packets of pods with an
+//! identity, and dropping those that would leave where our programs cannot translate them.
+//!
+//! ```text
+//! policy ─▶ ruleset ─▶ table        nftables
+//!    └───────────────▶ conntrack    connections that were decided under another policy
+//! ```
+
+pub mod conntrack;
+mod expression;
+mod policy;
+mod ruleset;
+mod socket;
+pub mod table;
+
+pub use policy::{Addresses, Policy};
+pub use socket::{Netfilter, request};

@@ -1,0 +1,74 @@
+//! Which packets must leave as an identity.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use rangemap::RangeInclusiveSet;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    /// The address of each pod with an identity, and the identity's destinations if it has a list.
+    pub pods: BTreeMap<IpAddr, Option<Addresses>>,
+    /// No identity applies to these.
+    pub internal: Addresses,
+    /// The links on which our programs translate.
+    pub uplinks: BTreeSet<u32>,
+}
+
+impl Policy {
+    pub fn applies(&self, pod: IpAddr, destination: IpAddr) -> bool {
+        let is_listed = |listed: &Option<Addresses>| {
+            listed.as_ref().is_none_or(|all| all.contains(destination))
+        };
+        self.pods.get(&pod).is_some_and(is_listed) && !self.internal.contains(destination)
+    }
+}
+
+/// Ranges of IPv4, then of IPv6.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Addresses([RangeInclusiveSet<u128>; 2]);
+
+impl Addresses {
+    pub fn all() -> Self {
+        let every = [IpAddr::from([0; 4]), Ipv6Addr::UNSPECIFIED.into()];
+        every.into_iter().map(|ip| IpNet::new_assert(ip, 0)).collect()
+    }
+
+    pub fn set(&mut self, network: IpNet, present: bool) {
+        let (family, range) = (&mut self.0[index(network.addr())], range(network));
+        if present { family.insert(range) } else { family.remove(range) }
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        self.0[index(ip)].contains(&number(ip))
+    }
+
+    pub(crate) fn ranges(&self, ipv6: bool) -> impl Iterator<Item = &RangeInclusive<u128>> {
+        self.0[usize::from(ipv6)].iter()
+    }
+}
+
+impl FromIterator<IpNet> for Addresses {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(networks: I) -> Self {
+        let mut addresses = Self::default();
+        networks.into_iter().for_each(|network| addresses.set(network, true));
+        addresses
+    }
+}
+
+fn index(ip: IpAddr) -> usize {
+    ip.is_ipv6().into()
+}
+
+fn range(network: IpNet) -> RangeInclusive<u128> {
+    number(network.network())..=number(network.broadcast())
+}
+
+fn number(ip: IpAddr) -> u128 {
+    match ip {
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    }
+}

@@ -1,0 +1,131 @@
+//! Where an identity could be lost on its way to the wire. `cargo xtask test` runs these in a lab
+//! for each CNI.
+
+use std::net::IpAddr;
+
+use aya::programs::TcAttachType;
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use lodestone_api::condition::READY;
+use lodestone_tests::manifest::{Manifest, TOOLBOX_HTTP, UDP_ECHO, service};
+use lodestone_tests::{
+    Attached, Capture, Change, Class, Estate, Family, Foreign, Host, Namespace, Place, Probe,
+    RunningPod, Scenario, Server, eventually,
+};
+use serde_json::{Value, json};
+use xtask::process::Run;
+
+use crate::leaks::drops;
+use crate::steps::until_reason;
+
+const HOLDER: Host = Host::Node(1);
+const PODS: Host = Host::Node(2);
+
+#[tokio::test]
+async fn an_identity_holds_behind_a_cluster_ip_and_another_program_and_spares_direct_calls() {
+    let scenario = Scenario::shared().await;
+    let estate = Estate::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let Estate { whole, caller, server, .. } = &estate;
+    let (cluster_ips, capture) = (in_front_of(&scenario, server).await, server.capture());
+
+    for Attached { pod, addresses } in [whole, caller] {
+        for (&cluster_ip, address) in cluster_ips.iter().zip(addresses) {
+            let to = (cluster_ip, server.at(Family::V4).port()).into();
+            let call = async || Probe::from(pod).impatient().call(to).await;
+            let (mut connection, seen) = eventually("the ClusterIP is served", call).await;
+            assert_eq!(seen.ip(), *address);
+            connection.echo(100_000).await.unwrap();
+        }
+        answers_at_its_own_address(pod).await;
+
+        // The agent moves its own program ahead of this one, so both orders are seen.
+        let link = link_of(pod);
+        let _program = PODS.within(|| Foreign::tc_first(&link, TcAttachType::Ingress)).unwrap();
+        Probe::from(pod).leaves_as(addresses, server).await.unwrap();
+    }
+    let mut claimed = [&whole.addresses[..], &caller.addresses].concat();
+    claimed.sort();
+    assert_eq!(capture.sources(), claimed);
+}
+
+/// A Service with no selector, whose endpoint is `server`. Returns its ClusterIPs.
+async fn in_front_of(namespace: &Namespace, server: &Server) -> Vec<IpAddr> {
+    let ports = json!([{"port": server.at(Family::V4).port()}]);
+    for (family, kind) in Family::BOTH.into_iter().zip(["IPv4", "IPv6"]) {
+        let endpoints = json!([{"addresses": [server.at(family).ip()]}]);
+        let slice = Manifest::<EndpointSlice>::new(&kind.to_lowercase())
+            .labelled("kubernetes.io/service-name", "outside")
+            .with(json!({"addressType": kind, "ports": [{"name": "", "port": ports[0]["port"]}], "endpoints": endpoints}));
+        namespace.create(slice).await;
+    }
+    let manifest = service("outside").spec(json!({"selector": null, "ports": ports}));
+    let created: Service = namespace.create(manifest).await;
+    created.spec.unwrap().cluster_ips.unwrap().iter().map(|ip| ip.parse().unwrap()).collect()
+}
+
+async fn answers_at_its_own_address(pod: &RunningPod) {
+    let client = Probe::from(Host::Client);
+    for family in Family::BOTH {
+        let own = pod.address(family);
+        let _route = route(Host::Router, own, &format!("via {}", pod.node.address(family)));
+        let page = client.page(own, TOOLBOX_HTTP).await.unwrap();
+        assert_eq!(page.client, Host::Client.address(family));
+        client.echo_udp(own, UDP_ECHO, 1200).await.unwrap();
+        client.ping(own).await.unwrap();
+    }
+}
+
+fn route(on: Host, to: IpAddr, how: &str) -> Change {
+    Place::from(on).change(&format!("route add {to} {how}"), &format!("route delete {to}"))
+}
+
+/// The name of the node's end of the pod's veth.
+fn link_of(pod: &RunningPod) -> String {
+    let links = |place: Place| -> Vec<Value> {
+        serde_json::from_str(&place.command("ip").args(["-json", "link"]).read().unwrap()).unwrap()
+    };
+    let inner = links(pod.into()).into_iter().find(|link| link["ifname"] == "eth0").unwrap();
+    let mut outer = links(pod.node.into()).into_iter();
+    let outer = outer.find(|link| link["ifindex"] == inner["link_index"]).unwrap();
+    outer["ifname"].as_str().unwrap().into()
+}
+
+#[tokio::test]
+async fn a_route_out_of_a_second_link_shows_nothing_and_the_claim_says_why() {
+    const NODE: Host = Host::Node(3);
+    let scenario = Scenario::shared().await;
+    let estate = Estate::on(NODE, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let Estate { whole, caller, server, .. } = &estate;
+
+    let cable = format!("link add second up type veth peer second netns {}", Host::Router.netns());
+    let _cable = Place::from(NODE).change(&cable, "link delete second");
+    for (host, number) in [(Host::Router, 1), (NODE, 2)] {
+        Place::from(host).ip(&format!(
+            "link set second up
+             address add 192.0.2.{number}/24 dev second
+             address add 2001:db8:2::{number}/64 dev second nodad"
+        ));
+    }
+    let gateways = Family::BOTH.into_iter().zip(["192.0.2.1", "2001:db8:2::1"]);
+    let routes: Vec<_> = gateways
+        .map(|(family, via)| route(NODE, server.at(family).ip(), &format!("via {via}")))
+        .collect();
+    let capture = Capture::start(Host::Client, &server.filter());
+
+    let (before, pod) = (drops(NODE, "unhooked_link").await, Probe::from(&caller.pod).impatient());
+    let calls = Family::BOTH.map(|family| pod.call(server.at(family)));
+    assert!(futures::future::join_all(calls).await.iter().all(Result::is_err));
+    let message = until_reason(&scenario, "caller", READY, "NodeProblem").await;
+    assert!(message.contains("unhooked_link. List that network"), "{message}");
+    assert!(drops(NODE, "unhooked_link").await >= before + 2.0);
+    assert!(
+        scenario.get::<lodestone_api::PublicIPClaim>("whole").await.is(READY),
+        "another's claim"
+    );
+    assert_eq!(capture.sources(), [] as [IpAddr; 0]);
+
+    drop(routes);
+    for one in [whole, caller] {
+        Probe::from(&one.pod).leaves_as(&one.addresses, server).await.unwrap();
+    }
+}

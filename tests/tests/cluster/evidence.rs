@@ -1,0 +1,118 @@
+//! Each thing that a node watches is broken in turn, and the claim and the plugin name the cause.
+
+use aya::programs::TcAttachType;
+use lodestone_api::PublicIPClaim;
+use lodestone_api::condition::READY;
+use lodestone_tests::manifest::{claim, identity, toolbox};
+use lodestone_tests::{
+    Attached, Exclusive, Family, Foreign, Host, Place, Probe, Scenario, Server, eventually,
+};
+use xtask::lab::on_disk;
+use xtask::process::Run;
+
+use crate::diagnosis::until_blamed;
+use crate::leaks::drops;
+
+const NODE: Host = Host::Node(2);
+
+#[tokio::test]
+async fn a_claim_is_not_ready_while_its_node_sees_that_it_could_leak() {
+    let scenario = Scenario::exclusive().await;
+    scenario.create(claim("nat").dual()).await;
+    scenario.create(identity("nat")).await;
+    scenario.create(toolbox("nat").on(NODE)).await;
+    let nat = Attached::until_ready(&scenario, "nat").await;
+    let server = Server::outside();
+    let capture = server.capture();
+
+    the_rules_are_removed(&scenario, &nat, &server).await;
+    a_proxy_takes_the_packets(&scenario, &nat, &server).await;
+    assert_eq!(capture.sources(), nat.addresses);
+    the_runtime_skips_the_hook(&scenario, &nat, &server).await;
+    another_program_insists_on_being_first(&scenario).await;
+
+    scenario.until_ready("nat").await;
+    Probe::from(&nat.pod).leaves_as(&nat.addresses, &server).await.unwrap();
+}
+
+async fn until_it_says(scenario: &Scenario, cause: &str) {
+    let says = |claim: &PublicIPClaim| {
+        claim
+            .condition(READY)
+            .is_some_and(|ready| ready.status == "False" && ready.message.contains(cause))
+    };
+    scenario.until("nat", &format!("is not Ready, as {cause}"), says).await;
+}
+
+async fn the_rules_are_removed(scenario: &Scenario, nat: &Attached, server: &Server) {
+    let (pod, outside) = (Probe::from(&nat.pod), server.at(Family::V4));
+    // The agent may see the loss for itself before the packet does.
+    eventually("a masqueraded packet is dropped", async || {
+        let before = drops(NODE, "masqueraded").await;
+        NODE.nft("delete table inet lodestone")?;
+        pod.udp(outside.ip(), outside.port())?.send(&[]).await?;
+        anyhow::ensure!(drops(NODE, "masqueraded").await > before, "none was");
+        Ok(())
+    })
+    .await;
+    until_it_says(scenario, "removed or changed the nftables table").await;
+    pod.leaves_as(&nat.addresses, server).await.unwrap();
+}
+
+/// As Cilium's proxy does, by a mark and a route that makes the destination local.
+async fn a_proxy_takes_the_packets(scenario: &Scenario, nat: &Attached, server: &Server) {
+    let (node, outside) = (Place::from(NODE), server.at(Family::V4));
+    let _route = node.change("route add local default dev lo table 77", "route flush table 77");
+    let _rule = node.change("rule add fwmark 77 table 77", "rule delete fwmark 77");
+    let mark = format!("ip daddr {} meta mark set 77", outside.ip());
+    let chain = format!("chain take {{ type filter hook prerouting priority mangle; {mark}; }}");
+    let _table = node.add_table("inet proxy", &chain);
+    let before = drops(NODE, "proxied").await;
+    eventually("the drops are counted", async || {
+        Probe::from(&nat.pod).udp(outside.ip(), outside.port())?.send(&[]).await?;
+        anyhow::ensure!(drops(NODE, "proxied").await > before, "none was");
+        let claim: PublicIPClaim = scenario.get("nat").await;
+        let message = &claim.condition(READY).unwrap().message;
+        anyhow::ensure!(message.contains("taken by a proxy"), "{message}");
+        Ok(())
+    })
+    .await;
+}
+
+/// The agent then joins the CNI's chain, as it does on a runtime that has no NRI.
+async fn the_runtime_skips_the_hook(scenario: &Exclusive, nat: &Attached, server: &Server) {
+    let as_the_runtime = async |line: &'static str| {
+        scenario.disturb(move |lab| lab.beside_the_runtime(NODE).args(line.split(' ')).read()).await
+    };
+    let start = async |name: &str| {
+        scenario.create(toolbox(name).on(NODE).pods_labelled("app", "nat").pod()).await;
+        Probe::from(&scenario.until_pod(name).await)
+            .leaves_as(&nat.addresses, server)
+            .await
+            .unwrap();
+    };
+    as_the_runtime("mount -n -t tmpfs hidden /etc/nri").await;
+    start("unheld").await;
+    let cause = "a pod started without Lodestone's hook";
+    until_it_says(scenario, cause).await;
+    until_blamed(scenario, "explain nat", "datapath", cause).await;
+    let report = scenario.publicip("doctor").await;
+    assert!(
+        report.status == Some(1) && report.stdout.contains("without Lodestone's"),
+        "{report:?}"
+    );
+
+    let copy = on_disk(NODE, "/etc/cni/net.d/10-lab-lodestone.conflist");
+    assert!(copy.exists());
+    start("chained").await;
+    scenario.until_ready("nat").await;
+    as_the_runtime("umount -n /etc/nri").await;
+}
+
+async fn another_program_insists_on_being_first(scenario: &Scenario) {
+    let go_first = || NODE.within(|| Foreign::tc_first("eth0", TcAttachType::Egress)).unwrap();
+    let _once = go_first();
+    until_it_says(scenario, "Ours is first again").await;
+    let _again = go_first();
+    until_it_says(scenario, "Have that program attach last").await;
+}
