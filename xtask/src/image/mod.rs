@@ -3,6 +3,9 @@
 mod layer;
 mod layout;
 
+use std::fs;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 
 pub(crate) use self::layer::Layer;
@@ -19,6 +22,8 @@ const PRODUCT_BINARIES: &[&str] =
 /// The agent copies it to the node.
 const CNI_PLUGIN: &str = "lodestone-cni";
 const TOOLBOX_BINARY: &str = "lodestone-toolbox";
+/// No image holds it: the lab copies it to its nodes.
+pub const POD_NETWORK: &str = "lodestone-pod-network";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Image {
@@ -87,7 +92,8 @@ impl Image {
 pub fn build(images: &[Image], profile: Profile, extra: &[&str]) -> Result<Build> {
     let binaries =
         images.iter().flat_map(|image| image.binaries()).chain(extra).chain([&plugin::NAME]);
-    let binaries: Vec<&str> = binaries.copied().collect();
+    let binaries: Vec<&str> =
+        binaries.copied().chain(are_for_a_lab(images).then_some(POD_NETWORK)).collect();
     progress::step(format_args!("Building {} ({})", binaries.join(", "), profile.name()));
     let build = Build::binaries(profile, &binaries)?;
     write(images, &build)?;
@@ -98,7 +104,21 @@ pub fn build(images: &[Image], profile: Profile, extra: &[&str]) -> Result<Build
 pub fn write(images: &[Image], build: &Build) -> Result<()> {
     progress::step("Writing images");
     plugin::install(build, &workspace::plugin_dir())?;
-    images.iter().try_for_each(|image| image.write(build))
+    images.iter().try_for_each(|image| image.write(build))?;
+    if are_for_a_lab(images) {
+        fs::copy(build.binary(POD_NETWORK)?, pod_network(build.profile))?;
+    }
+    Ok(())
+}
+
+/// Any other cluster has a pause image of its own.
+fn are_for_a_lab(images: &[Image]) -> bool {
+    images.contains(&Image::Pause)
+}
+
+/// Where the binary of the `ebpf` pod network is, beside the images that it was built with.
+pub fn pod_network(profile: Profile) -> PathBuf {
+    workspace::root().join("target/images").join(profile.name()).join(POD_NETWORK)
 }
 
 pub(crate) fn add_busybox(layer: &mut Layer) -> Result<()> {

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::cni_agents::Agents;
-use super::{Fabric, Family, Host, Options, cilium, multus};
+use super::{Fabric, Family, Host, Options, cilium, ebpf_network, multus};
 use crate::process::Run;
 use crate::workspace;
 
 const CLUSTER_CIDRS: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/48"];
 
-const VXLAN_MTU: u16 = 1450;
+pub(super) const VXLAN_MTU: u16 = 1450;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Cni {
@@ -23,6 +23,8 @@ pub enum Cni {
     Bridge,
     /// A bridge on each node, and a VXLAN overlay, like Flannel's default
     Vxlan,
+    /// Its own IPAM, an overlay, and eBPF host routing and masquerade, like Cilium
+    Ebpf,
     /// Real Cilium, from `--cni-dir`
     Cilium,
     /// Real Multus, from `--cni-dir`, in front of `ptp`
@@ -32,7 +34,11 @@ pub enum Cni {
 impl Cni {
     /// The ranges that hold every pod's addresses.
     pub fn cluster_cidrs(self) -> [&'static str; 2] {
-        if self == Self::Cilium { cilium::POOLS } else { CLUSTER_CIDRS }
+        match self {
+            Self::Cilium => cilium::POOLS,
+            Self::Ebpf => ebpf_network::POOLS,
+            _ => CLUSTER_CIDRS,
+        }
     }
 
     /// Whether it runs from files that the user supplies.
@@ -83,12 +89,15 @@ pub(super) fn install(node: u8, options: &Options) -> Result<()> {
     if options.cni == Cni::Cilium {
         return Ok(());
     }
+    if options.cni == Cni::Ebpf {
+        return ebpf_network::install(node, options);
+    }
     let host = Host::Node(node);
     let file = super::on_disk(host, "/etc/cni/net.d/10-lab.conflist");
     workspace::write(&file, configuration(node, options.cni))?;
     let others = (1..=options.nodes).filter(|other| *other != node);
     match options.cni {
-        Cni::Vxlan => route_over_vxlan(node, others)?,
+        Cni::Vxlan => route_over_vxlan(node, others, pod_network)?,
         // Nodes in different subnets leave it to the router to know where pods are.
         _ if options.fabric == Fabric::Bgp => {
             route_directly(Host::Router, [node].into_iter())?;
@@ -135,7 +144,12 @@ fn route_directly(host: Host, others: impl Iterator<Item = u8>) -> Result<()> {
     host.ip(&routes.collect::<String>())
 }
 
-fn route_over_vxlan(node: u8, others: impl Iterator<Item = u8>) -> Result<()> {
+/// The link has the first address of the node's pod range, so the node calls remote pods from that.
+pub(super) fn route_over_vxlan(
+    node: u8,
+    others: impl Iterator<Item = u8>,
+    pod_network: fn(u8, Family) -> String,
+) -> Result<()> {
     let host = Host::Node(node);
     let mac = |node: u8| format!("02:00:00:00:02:{node:02}");
     let mut commands = vec![format!(
@@ -153,7 +167,8 @@ fn route_over_vxlan(node: u8, others: impl Iterator<Item = u8>) -> Result<()> {
         let (mac, endpoint) = (mac(other), Host::Node(other).address(Family::V4));
         tunnels += &format!("fdb add {mac} dev vxlan0 dst {endpoint}\n");
         for family in Family::BOTH {
-            let (via, pods) = (pod_network(other, family), pod_cidr(other, family));
+            let via = pod_network(other, family);
+            let pods = format!("{via}/{}", family.subnet_length());
             commands.push(format!("neighbour add {via} lladdr {mac} dev vxlan0"));
             commands.push(format!("route add {pods} via {via} dev vxlan0 onlink"));
         }

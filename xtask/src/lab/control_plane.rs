@@ -10,7 +10,7 @@ use super::{Family, Host, admin_kubeconfig, credentials};
 use crate::process::{Run, wait_until};
 
 pub const API_PORT: u16 = 6443;
-const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:10:96::/112";
+pub(super) const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:10:96::/112";
 /// The ClusterIP of the `kubernetes` Service.
 pub(super) const API_CLUSTER_IP: &str = "10.96.0.1";
 

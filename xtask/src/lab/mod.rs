@@ -16,6 +16,7 @@ mod cni_agents;
 mod control_plane;
 mod credentials;
 mod daemon;
+mod ebpf_network;
 mod fabric;
 mod host;
 mod kube_proxy;

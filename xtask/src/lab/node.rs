@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 
 use super::control_plane::kubectl;
 use super::daemon::Daemon;
-use super::{Cni, Family, Host, Options, cgroup, cilium, cni, credentials, registry, teardown};
+use super::{
+    Cni, Family, Host, Options, cgroup, cilium, cni, credentials, ebpf_network, registry, teardown,
+};
 use crate::image::{Image, REGISTRY};
 use crate::process::{Run, wait_until};
 use crate::workspace;
@@ -67,6 +69,9 @@ fn install_plugins(bin_dir: &Path) -> Result<()> {
 
 /// Starts containerd and the kubelet, unless they are running.
 pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
+    if options.cni == Cni::Ebpf {
+        ebpf_network::boot(host, options)?;
+    }
     let mut init = host.command("unshare");
     init.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
     init.args(["bash", "-c", include_str!("node.sh"), "node.sh"]).arg(host.dir());
@@ -85,6 +90,9 @@ pub(super) fn power_off(host: Host, options: &Options) -> Result<()> {
     if options.cni == Cni::Cilium {
         cgroup::remove(&cgroup::of(host))?;
         cilium::power_off(host)?;
+    }
+    if options.cni == Cni::Ebpf {
+        ebpf_network::power_off(host)?;
     }
     workspace::remove_dir(&host.dir().join("containerd-state"))?;
     // Adding first makes it no error if there is no such table.
