@@ -37,11 +37,19 @@ async fn an_identity_holds_behind_a_cluster_ip_and_another_program_and_spares_di
             connection.echo(100_000).await.unwrap();
         }
         answers_at_its_own_address(pod).await;
+    }
 
-        // The agent moves its own program ahead of this one, so both orders are seen.
-        let link = link_of(pod);
-        let _program = PODS.within(|| Foreign::tc_first(&link, TcAttachType::Ingress)).unwrap();
-        Probe::from(pod).leaves_as(addresses, server).await.unwrap();
+    let links = [whole, caller].map(|one| link_of(&one.pod));
+    let go_first = |link: &String| PODS.within(|| Foreign::tc_first(link, TcAttachType::Ingress));
+    let _programs = links.each_ref().map(|link| go_first(link).unwrap());
+    for has_been_noticed in [false, true] {
+        if has_been_noticed {
+            let message = until_reason(&scenario, "caller", READY, "NodeProblem").await;
+            assert!(message.contains("Ours is first again"), "{message}");
+        }
+        for one in [whole, caller] {
+            Probe::from(&one.pod).leaves_as(&one.addresses, server).await.unwrap();
+        }
     }
     let mut claimed = [&whole.addresses[..], &caller.addresses].concat();
     claimed.sort();

@@ -26,9 +26,12 @@ pub struct Chosen {
 }
 
 const SPLIT_ONLY: &[&str] = &["split::"];
+/// The scenarios that need a lab of their own kind.
+const SPECIAL: &[&str] = &["split::", "cilium::"];
 const WITH_EACH_CNI: &[&str] = &[
     "pod_network::",
     "outbound::",
+    "beside::",
     "inside::",
     "fast_path::",
     "story::in_xdp_with_kube_proxy",
@@ -38,10 +41,18 @@ const WITH_EACH_CNI: &[&str] = &[
 const BESIDE_REAL_CNIS: &[&str] = &[
     "pod_network::",
     "outbound::",
+    "beside::",
     "inside::",
+    "cilium::",
+    "delegated::an_annotated",
     "story::in_xdp_with_kube_proxy",
     "story::in_xdp_without_kube_proxy",
+    "leaks::a_pod_whose",
+    "agents::",
+    "failover::",
 ];
+/// A CNI that routes in eBPF sends no packet through the forward chain, and gets no shortcuts.
+const NEED_NETFILTER: [&str; 2] = ["a_forward_chain_deny_rule", "fast_path::"];
 const WITH_BGP: &[&str] = &[
     "whole::",
     "identities::",
@@ -50,13 +61,16 @@ const WITH_BGP: &[&str] = &[
     "story::in_tc_with_kube_proxy",
 ];
 
-pub const DEFAULT: &[Lab] = &[Lab { flags: &[], suites: &[(SCENARIOS, &[], SPLIT_ONLY)] }];
+pub const DEFAULT: &[Lab] = &[Lab { flags: &[], suites: &[(SCENARIOS, &[], SPECIAL)] }];
 pub const OTHER_CNIS: &[Lab] = &[
     Lab {
-        flags: &["--cni=bridge", "--proxy-mode=iptables"],
-        suites: &[(SCENARIOS, WITH_EACH_CNI, SPLIT_ONLY)],
+        flags: &["--cni=vxlan", "--proxy-mode=iptables"],
+        suites: &[(SCENARIOS, WITH_EACH_CNI, SPECIAL)],
     },
-    Lab { flags: &["--cni=vxlan"], suites: &[(SCENARIOS, WITH_EACH_CNI, SPLIT_ONLY)] },
+    Lab {
+        flags: &["--cni=ebpf"],
+        suites: &[(SCENARIOS, WITH_EACH_CNI, &["split::", NEED_NETFILTER[0], NEED_NETFILTER[1]])],
+    },
 ];
 pub const SPLIT: &[Lab] =
     &[Lab { flags: &["--fabric=split"], suites: &[(SCENARIOS, SPLIT_ONLY, &[])] }];

@@ -191,6 +191,11 @@ impl Lab {
         self.power_on(node)
     }
 
+    /// Runs a command, given as arguments, among the mounts that the node's container runtime sees.
+    pub fn beside_the_runtime(&self, node: Host) -> Command {
+        node::among_its_mounts(node)
+    }
+
     /// The process of the node's agent, which can be measured or killed.
     pub fn agent_process(&self, node: Host) -> Result<Pid> {
         let is_the_agent = |pid: &Pid| {

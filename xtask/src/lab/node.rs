@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use super::{
     Cni, Family, Host, Options, cgroup, cilium, cni, credentials, ebpf_network, registry, teardown,
 };
 use crate::image::{Image, REGISTRY};
-use crate::process::{Run, wait_until};
+use crate::process::{Run, command, wait_until};
 use crate::workspace;
 
 /// The directories that are on a node's own disk.
@@ -98,6 +99,13 @@ pub(super) fn power_off(host: Host, options: &Options) -> Result<()> {
     // Adding first makes it no error if there is no such table.
     host.nft("add table inet lodestone\ndelete table inet lodestone")?;
     host.command("conntrack").arg("--flush").read().map(drop)
+}
+
+pub(super) fn among_its_mounts(host: Host) -> Command {
+    let init = init_process(host).pid().map_or(0, |pid| pid.as_raw_pid());
+    let mut nsenter = command("nsenter");
+    nsenter.arg(format!("--target={init}")).arg("--mount");
+    nsenter
 }
 
 fn init_process(host: Host) -> Daemon {
