@@ -42,7 +42,7 @@ impl Layer {
         self.add_program(path, source)
     }
 
-    /// Adds every file below `source`.
+    /// Adds the file `source`, or every file below it.
     pub fn add_tree(&mut self, path: impl Into<PathBuf>, source: &Path) -> Result<()> {
         let path = path.into();
         if source.is_dir() {

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::cni_agents::Agents;
 use super::control_plane::kubectl;
 use super::teardown::{entries, name};
-use super::{Options, on_disk, registry, supplied};
+use super::{Host, Options, on_disk, registry, supplied};
 use crate::image::Layer;
 use crate::process::{Run, wait_until};
+use crate::workspace;
 
 pub(super) const AGENTS: Agents = Agents { daemon_set: "kube-multus-ds", selector: "name=multus" };
 
@@ -61,6 +62,12 @@ pub(super) fn install(options: &Options) -> Result<()> {
         layer.add_program(&path, &dir.join(program))?;
         layer.add_link(program.trim_start_matches("bin/"), path);
     }
+    // The daemon looks its user up, to check that it is root.
+    let passwd = Host::Control.dir().join("passwd");
+    workspace::write(&passwd, "root:x:0:0::/:\n")?;
+    layer.add_tree("etc/passwd", &passwd)?;
+    layer.add_scratch_dir("run");
+    layer.add_link("var/run", "../run");
     let image = registry::add("multus", &layer)?;
     let manifest = with_image(&fs::read_to_string(dir.join(mode.manifest()))?, &image);
     kubectl().args(["apply", "--filename=-"]).feed(&manifest).map(drop)

@@ -55,15 +55,21 @@ pub(super) fn start(number: u8, options: &Options) -> Result<()> {
     // containerd 1.6 ignores a file that has no `host` table.
     let mirror = format!("server = \"http://{0}\"\n[host.\"http://{0}\"]\n", registry::address());
     workspace::write(&dir.join("registries").join(REGISTRY).join("hosts.toml"), mirror)?;
-    install_plugins(&on_disk(host, "/opt/cni/bin"))?;
+    install_plugins(&on_disk(host, "/opt/cni/bin"), options.cni)?;
     boot(host, options)
 }
 
-fn install_plugins(bin_dir: &Path) -> Result<()> {
+fn install_plugins(bin_dir: &Path, cni: Cni) -> Result<()> {
     fs::create_dir_all(bin_dir)?;
     for plugin in fs::read_dir(workspace::tools().join("cluster/lib/cni"))? {
         let plugin = plugin?;
-        symlink(plugin.path(), bin_dir.join(plugin.file_name()))?;
+        let installed = bin_dir.join(plugin.file_name());
+        if cni == Cni::Multus {
+            // Its daemon looks for plugins from inside its container, where a link leads nowhere.
+            fs::copy(plugin.path(), installed)?;
+        } else {
+            symlink(plugin.path(), installed)?;
+        }
     }
     Ok(())
 }
