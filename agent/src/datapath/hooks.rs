@@ -186,23 +186,35 @@ impl Hooks {
         Ok(())
     }
 
+    /// The new attachment is made before an old one goes, so no packet meets neither.
     fn attach_first(&mut self, link: u32, name: &'static str) -> Result<()> {
-        let (pin, side, has_tcx) = (self.pin(link, name), side(name), self.chains.has_tcx);
-        let how = if has_tcx {
-            TcAttach::Tcx { attach_type: side, order: LinkOrder::first() }
-        } else {
-            // These fail if the link has a qdisc already, and if it has no filter of ours. Among
-            // the filters of one priority, the newest runs first.
-            let _ = tc::qdisc_add_clsact(link);
-            let _ = filter(link, side)?.detach();
-            let options =
-                NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
+        let (pin, side) = (self.pin(link, name), side(name));
+        let (has_tcx, old) = (self.chains.has_tcx, self.entry(link, name));
+        let program = classifier(&mut self.programs, name)?;
+        // A chain takes no program twice, so the old attachment keeps the old copy.
+        if has_tcx && old == Some(Entry::Tcx(program.info()?.id())) {
+            program.unload()?;
+            program.load()?;
+        }
+        let mut attach = |how| -> Result<SchedClassifierLink> {
+            let id = program.attach(link, how).with_context(|| format!("cannot attach {name}"))?;
+            Ok(program.take_link(id)?)
+        };
+        if has_tcx {
+            let first = TcAttach::Tcx { attach_type: side, order: LinkOrder::first() };
+            return replace_pin(attach(first)?.try_into()?, &pin);
+        }
+        // Among the filters of one priority, the newest runs first.
+        let as_filter = |handle| {
+            let options = NlOptions { priority: FILTER_PRIORITY, handle, classid: None };
             TcAttach::Netlink { parent: side.into(), options }
         };
-        let program = classifier(&mut self.programs, name)?;
-        let id = program.attach(link, how).with_context(|| format!("cannot attach {name}"))?;
-        let new = program.take_link(id)?;
-        if has_tcx { replace_pin(new.try_into()?, &pin) } else { keep_filter(new, &pin) }
+        // It fails if the link has one already.
+        let _ = tc::qdisc_add_clsact(link);
+        let _meanwhile = attach(as_filter(TcHandle::AUTO_ASSIGN))?;
+        // It fails if the link has no filter of ours.
+        let _ = filter(link, side)?.detach();
+        keep_filter(attach(as_filter(FILTER_HANDLE))?, &pin)
     }
 
     fn pin(&self, index: u32, program: &str) -> PathBuf {
