@@ -45,6 +45,8 @@ pub fn ttl<F: Frame>(frame: F, packet: &Packet, ttl: u8) -> Option<()> {
 #[inline(always)]
 pub fn translate<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     if packet.kind == Kind::Error {
+        // Two calls, as one would take more stack than Linux 6.1 allows.
+        translate_quoted(frame.cold(), packet)?;
         translate_error(frame.cold(), packet)
     } else {
         translate_headers(frame, packet)
@@ -83,7 +85,7 @@ fn adjust_crc<F: Frame>(frame: F, packet: &Packet, to: &Tuple) -> Option<()> {
 
 /// The quoted packet went the other way, and so becomes `to` reversed.
 #[inline(never)]
-fn translate_error<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
+fn translate_quoted<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     let (from, to) = (&packet.tuple, &packet.to);
     let (addresses, ports) = (address_delta(from, to), port_delta(from, to));
     write_addresses(frame, packet.transport + ICMP_HEADER, &to.dst, &to.src, addresses)?;
@@ -100,7 +102,13 @@ fn translate_error<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
         frame.store(quoted.offset, new)?;
         content = content + Delta::word(old, new);
     }
+    frame.adjust_checksum(icmp_checksum(packet.transport), Delta::NONE, content)
+}
 
+/// An ICMP error's own IP header.
+#[inline(never)]
+fn translate_error<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
+    let (from, to) = (&packet.tuple, &packet.to);
     // A router on the way keeps its address, unless it is on the side that we hide.
     let outer = Packet::second()?;
     outer.ipv6 = packet.ipv6;
@@ -109,7 +117,7 @@ fn translate_error<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     let outer = Delta::ip(&outer.tuple.src, src) + Delta::ip(&from.dst, &to.dst);
     write_addresses(frame, NETWORK, src, &to.dst, outer)?;
     let outer = if packet.ipv6 { outer } else { Delta::NONE };
-    frame.adjust_checksum(icmp_checksum(packet.transport), outer, content)
+    frame.adjust_checksum(icmp_checksum(packet.transport), outer, Delta::NONE)
 }
 
 #[inline(never)]

@@ -1,16 +1,15 @@
 //! Services whose packets the CNI serves. Here kube-proxy stands in for its datapath.
 
-use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 
-use anyhow::ensure;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use lodestone_api::DATAPATH_ANNOTATION;
 use lodestone_api::condition::READY;
 use lodestone_tests::manifest::{HTTP, Manifest, TOOLBOX_HTTP, claim, load_balancer, toolbox};
-use lodestone_tests::{Family, Host, Probe, Scenario, eventually};
+use lodestone_tests::{Family, Host, Probe, Scenario};
 use serde_json::json;
 
+use crate::leaks::drops;
 use crate::steps::{until_reason, until_served, until_unattached};
 
 const CLOSED_PORT: u16 = 81;
@@ -24,8 +23,13 @@ fn slice(name: &str, address: IpAddr, port: (&str, u16)) -> Manifest<EndpointSli
     }))
 }
 
+async fn closed_port_drops() -> f64 {
+    let nodes = (1..=3).map(|number| drops(Host::Node(number), "closed_port"));
+    futures::future::join_all(nodes).await.iter().sum()
+}
+
 #[tokio::test]
-async fn an_annotated_service_is_served_by_the_cni_and_its_closed_ports_are_refused() {
+async fn an_annotated_service_is_served_by_the_cni_and_its_closed_ports_are_dropped() {
     let scenario = Scenario::shared().await;
     let tenant = scenario.tenant("tenant").await;
     tenant.create(claim("web").dual()).await;
@@ -41,13 +45,10 @@ async fn an_annotated_service_is_served_by_the_cni_and_its_closed_ports_are_refu
         // kube-proxy masquerades the client, which our own datapath never does.
         let seen = client.page(address, HTTP).await.unwrap().client;
         assert_ne!(seen, Host::Client.address(Family::of(address)));
-        eventually("a closed port is refused", async || {
-            let error = client.impatient().connect(address, CLOSED_PORT).await.err();
-            let kind = error.as_ref().and_then(|error| error.downcast_ref()).map(io::Error::kind);
-            ensure!(kind == Some(ErrorKind::ConnectionRefused), "{error:?}");
-            Ok(())
-        })
-        .await;
+        // The node would route it back to the router.
+        let before = closed_port_drops().await;
+        client.impatient().connect(address, CLOSED_PORT).await.map(drop).unwrap_err();
+        assert!(closed_port_drops().await > before);
     }
     let report = tenant.publicip("explain web").await;
     assert!(report.status == Some(0) && report.stdout.contains("served by the CNI"), "{report:?}");
