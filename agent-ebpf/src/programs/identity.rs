@@ -6,7 +6,7 @@
 
 use lodestone_ebpf::{CHECKED_PRIORITY, Ip, Pod, PodLink};
 
-use crate::frame::{Frame, Mark, Skb};
+use crate::frame::{Mark, Skb};
 use crate::maps::{POD_LINKS, THIS_NODE, destination, get, uplink};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -15,9 +15,11 @@ use crate::session::Session;
 
 pub struct Lab {
     flags: &'static [&'static str],
-    /// Each suite, with its filters and the names that it must skip in this lab.
-    suites: &'static [(&'static str, &'static [&'static str], &'static [&'static str])],
+    suites: &'static [Suite],
 }
+
+/// A suite, its filters, and the names that it must skip in one lab.
+type Suite = (&'static str, &'static [&'static str], &'static [&'static str]);
 
 /// A lab that is to run, with all of its flags.
 pub struct Chosen {
@@ -80,14 +82,20 @@ pub const BGP: &[Lab] = &[Lab {
 }];
 
 pub const CILIUM: &[Lab] = &[
-    Lab::with_kube_proxy(&["--cni=cilium"]),
-    Lab::without_kube_proxy(&["--cni=cilium", "--cilium-mode=ebpf"]),
-    Lab::with_kube_proxy(&["--cni=cilium", "--cilium-mode=native"]),
+    Lab { flags: &["--cni=cilium"], suites: BESIDE_CILIUM },
+    Lab {
+        flags: &["--cni=cilium", "--cilium-mode=ebpf"],
+        suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_with_kube_proxy", NEED_NETFILTER[0]])],
+    },
+    Lab { flags: &["--cni=cilium", "--cilium-mode=native"], suites: BESIDE_CILIUM },
 ];
 pub const MULTUS: &[Lab] = &[
-    Lab::with_kube_proxy(&["--cni=multus"]),
-    Lab::with_kube_proxy(&["--cni=multus", "--multus-mode=thin"]),
+    Lab { flags: &["--cni=multus"], suites: BESIDE_MULTUS },
+    Lab { flags: &["--cni=multus", "--multus-mode=thin"], suites: BESIDE_MULTUS },
 ];
+const BESIDE_CILIUM: &[Suite] = &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy"])];
+const BESIDE_MULTUS: &[Suite] =
+    &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy", "cilium::"])];
 
 /// Checks that each of `labs` can start. With `keep`, the running lab stands for the one with its
 /// pod network, or else for the first.
@@ -120,19 +128,6 @@ pub fn choose(labs: &'static [Lab], keep: bool, cni_dir: Option<&Path>) -> Resul
 pub fn run(labs: &[Chosen], build: &Build, names: &[String], keep: bool) -> Result<()> {
     let outcomes: Vec<_> = labs.iter().map(|lab| lab.run(build, names, keep)).collect();
     outcomes.into_iter().collect()
-}
-
-impl Lab {
-    const fn with_kube_proxy(flags: &'static [&'static str]) -> Self {
-        Self {
-            flags,
-            suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["split::", "_without_kube_proxy"])],
-        }
-    }
-
-    const fn without_kube_proxy(flags: &'static [&'static str]) -> Self {
-        Self { flags, suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["split::", "_with_kube_proxy"])] }
-    }
 }
 
 impl Chosen {
