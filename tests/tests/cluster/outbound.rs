@@ -48,15 +48,26 @@ async fn a_pod_has_a_whole_address_in_and_out() {
         assert_eq!(pod_500.call(outside).await.unwrap().1, (address, 500).into());
         assert_eq!(pod_500.seen_over_udp(&socket).await.unwrap(), (address, 500).into());
         pod.ping(outside.ip()).await.unwrap();
-
-        for protocol in [GRE, ESP] {
-            let [inner, outer] = [pod, client].map(|end| end.raw(family, protocol).unwrap());
-            assert_eq!(pass(&outer, address, &inner).await, Host::Client.address(family));
-            assert_eq!(pass(&inner, outside.ip(), &outer).await, address);
-        }
     }
     assert_eq!(capture.sources(), vm.addresses);
     until_held(&vm.addresses, &scenario.nodes(), &[HOLDER]).await;
+}
+
+#[tokio::test]
+async fn a_whole_address_carries_gre_and_esp() {
+    let scenario = Scenario::shared().await;
+    scenario.create(Class::on(&scenario, &[HOLDER]).await.claim("vm")).await;
+    scenario.create(toolbox("vm").on(PODS).claiming("vm")).await;
+    let vm = Attached::until_ready(&scenario, "vm").await;
+    for (family, &address) in Family::BOTH.into_iter().zip(&vm.addresses) {
+        for protocol in [GRE, ESP] {
+            let ends = [Probe::from(&vm.pod), Probe::from(Host::Client)];
+            let [inner, outer] = ends.map(|end| end.raw(family, protocol).unwrap());
+            let client = Host::Client.address(family);
+            assert_eq!(pass(&outer, address, &inner).await, client);
+            assert_eq!(pass(&inner, client, &outer).await, address);
+        }
+    }
 }
 
 /// Sends a raw packet until it arrives, and returns the source that it arrives with.

@@ -55,6 +55,8 @@ const BESIDE_REAL_CNIS: &[&str] = &[
 ];
 /// A CNI that routes in eBPF sends no packet through the forward chain, and gets no shortcuts.
 const NEED_NETFILTER: [&str; 2] = ["a_forward_chain_deny_rule", "fast_path::"];
+/// Cilium drops these by default, with or without us.
+const OTHER_PROTOCOLS: &str = "gre_and_esp";
 const WITH_BGP: &[&str] = &[
     "whole::",
     "identities::",
@@ -82,18 +84,31 @@ pub const BGP: &[Lab] = &[Lab {
 }];
 
 pub const CILIUM: &[Lab] = &[
-    Lab { flags: &["--cni=cilium"], suites: BESIDE_CILIUM },
+    Lab {
+        flags: &["--cni=cilium"],
+        suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy", OTHER_PROTOCOLS])],
+    },
     Lab {
         flags: &["--cni=cilium", "--cilium-mode=ebpf"],
-        suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_with_kube_proxy", NEED_NETFILTER[0]])],
+        suites: &[(
+            SCENARIOS,
+            BESIDE_REAL_CNIS,
+            &["_with_kube_proxy", OTHER_PROTOCOLS, NEED_NETFILTER[0]],
+        )],
     },
-    Lab { flags: &["--cni=cilium", "--cilium-mode=native"], suites: BESIDE_CILIUM },
+    Lab {
+        flags: &[
+            "--cni=cilium",
+            "--cilium-mode=native",
+            "--cni-set=extraConfig.enable-extended-ip-protocols=True",
+        ],
+        suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy"])],
+    },
 ];
 pub const MULTUS: &[Lab] = &[
     Lab { flags: &["--cni=multus"], suites: BESIDE_MULTUS },
     Lab { flags: &["--cni=multus", "--multus-mode=thin"], suites: BESIDE_MULTUS },
 ];
-const BESIDE_CILIUM: &[Suite] = &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy"])];
 const BESIDE_MULTUS: &[Suite] =
     &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy", "cilium::"])];
 
