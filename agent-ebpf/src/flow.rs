@@ -151,6 +151,20 @@ impl FlowState {
     pub const CLOSED: Self = Self(5);
 }
 
+/// What one side of an open connection has been sent of its end. Anyone can forge a FIN or a reset,
+/// so neither counts until the side that got it has agreed.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Ending(u8);
+
+impl Ending {
+    pub const NONE: Self = Self(0);
+    pub const FIN_SEEN: Self = Self(1);
+    pub const FIN_ACKNOWLEDGED: Self = Self(2);
+    /// A reset that may have been accepted. Both sides have this until either sends anything else.
+    pub const RESET: Self = Self(3);
+}
+
 /// One direction of a flow. Its key is the packet's tuple; its twin's is `to`, reversed.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -160,8 +174,9 @@ pub struct Flow {
     /// The [`local_set`](crate::Frontend::local_set) or [`grant`](crate::Pod::grant) under which
     /// the flow was last found good.
     pub checked: u32,
-    /// The called side's latest TCP sequence number, which a forged caller cannot know.
-    pub sequence: u32,
+    /// The TCP number that the other side must show, and that a forger cannot know. While the flow
+    /// opens, it is this side's sequence number. Afterwards it is this side's acknowledgement.
+    pub expected: u32,
     /// The link that leads to the remote end, and for [`FlowRole::REPLY_VIA`], the MAC there.
     pub via_link: u32,
     pub via_mac: Mac,
@@ -170,7 +185,10 @@ pub struct Flow {
     /// As in [`Public`](crate::Public).
     pub counters: u32,
     /// Non-zero if it was opened beyond its address's allowance.
-    pub surge: u32,
+    pub surge: u8,
+    pub ending: Ending,
+    /// With [`Ending::FIN_SEEN`]: the low half of the acknowledgement that the FIN calls for.
+    pub fin: u16,
 }
 
 impl Flow {
@@ -185,6 +203,7 @@ impl Flow {
     #[inline(always)]
     pub fn is_idle(&self, seen: Tick, now: Tick) -> bool {
         let limit = match (self.state, self.to.protocol) {
+            _ if self.ending == Ending::RESET => Self::TRANSIENT_IDLE_SECONDS,
             (FlowState::CLOSED, _) => Self::TRANSIENT_IDLE_SECONDS,
             (FlowState::ESTABLISHED | FlowState::OVERFLOW, Protocol::TCP) => Self::TCP_IDLE_SECONDS,
             (_, Protocol::TCP) => Self::TRANSIENT_IDLE_SECONDS,
@@ -193,12 +212,17 @@ impl Flow {
         now > seen.after(limit)
     }
 
-    /// The same, when ports are short: one exchange over UDP, or a closed connection, yields early.
+    /// The same, when ports are short: one exchange over UDP, or a connection that is closed or
+    /// half closed, yields early.
     #[inline(always)]
-    pub fn is_spare(&self, seen: Tick, now: Tick) -> bool {
+    pub fn is_spare(&self, twin: &Self, seen: Tick, now: Tick) -> bool {
+        let is_half_closed =
+            self.ending == Ending::FIN_ACKNOWLEDGED || twin.ending == Ending::FIN_ACKNOWLEDGED;
         match self.state {
             FlowState::CLOSED => now > seen.after(1),
-            FlowState::ESTABLISHED | FlowState::OVERFLOW => self.is_idle(seen, now),
+            FlowState::ESTABLISHED | FlowState::OVERFLOW if !is_half_closed => {
+                self.is_idle(seen, now)
+            }
             _ => now > seen.after(Self::TRANSIENT_IDLE_SECONDS),
         }
     }

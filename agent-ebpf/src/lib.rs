@@ -20,16 +20,16 @@ mod state;
 pub use address::{Address, Exit, Pod, Public, Service};
 pub use bfd::{BfdPacket, BfdSession};
 pub use counters::{DropReason, Traffic, Usage};
-pub use flow::{Flow, FlowRole, FlowState, Tick, Tuple};
+pub use flow::{Ending, Flow, FlowRole, FlowState, Tick, Tuple};
 pub use net::{Ip, Mac, Port, Protocol, mix};
 pub use node::{ERRAND_ETHER_TYPE, Errand, Note, ThisNode, tunnel};
-pub use outbound::{Blocks, CHECKED_PRIORITY, Destination, PodLink};
+pub use outbound::{Blocks, CHECKED_PRIORITY, Destination, MAX_POD_LINKS, PodLink};
 pub use probe::{Probe, ProbeKey};
 pub use quick::QuickPort;
 pub use shortcut::{Shortcut, Way};
 pub use state::{
     Affinity, BUCKETS_PER_PAGE, Endpoint, Frontend, FrontendKey, Hop, Link, MAX_NODES, NodeSlot,
-    Peer, SearchPage,
+    Peer, SearchPage, SourceList,
 };
 
 /// Names the maps' layouts in the pins' path. Raise it when a key or value changes: the agent's

@@ -10,6 +10,8 @@ use crate::{Ip, Port, Protocol, Tick};
 /// it no longer has its pod's source, that is not for the lack of them.
 pub const CHECKED_PRIORITY: u32 = 0x10de_0002;
 
+pub const MAX_POD_LINKS: u32 = 4096;
+
 /// The link of a pod that has an identity.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -22,7 +24,26 @@ pub struct PodLink {
     /// Non-zero if it has [`Destination`]s.
     pub has_destinations: u16,
     /// Non-zero if the identity applies to destinations that match none.
-    pub applies_by_default: u32,
+    pub applies_by_default: u16,
+    /// The number of its destinations, which other pods may share. With 0 they are under its link.
+    pub list: u16,
+}
+
+impl PodLink {
+    /// No link's index is this high.
+    const FIRST_LIST: u32 = 1 << 31;
+
+    /// The [`Destination::link`] of the list with this number.
+    #[inline(always)]
+    pub const fn list_name(number: u16) -> u32 {
+        Self::FIRST_LIST + number as u32
+    }
+
+    /// The [`Destination::link`] of its destinations, if it is on `link`.
+    #[inline(always)]
+    pub const fn destinations(&self, link: u32) -> u32 {
+        if self.list == 0 { link } else { Self::list_name(self.list) }
+    }
 }
 
 /// A key of the prefix trees: of an identity's destinations, or of a port's allowed sources.
@@ -30,7 +51,7 @@ pub struct PodLink {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Destination {
     pub prefix_bits: u32,
-    /// A pod's link, or 0 for the networks that are internal to every pod.
+    /// [`PodLink::destinations`], or 0 for the networks that are internal to every pod.
     /// For sources, the address's counters.
     pub link: u32,
     /// Keeps `::/0` from covering mapped IPv4.
@@ -73,7 +94,7 @@ impl Destination {
     }
 
     #[inline(always)]
-    pub fn at_port(self, protocol: Protocol, port: Port) -> Self {
+    pub fn in_list(self, (protocol, port): (Protocol, Port)) -> Self {
         Self { protocol, port, ..self }
     }
 }

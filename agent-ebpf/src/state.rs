@@ -78,6 +78,23 @@ impl FrontendKey {
 
 pub const BUCKETS_PER_PAGE: usize = 256;
 
+/// Which clients may call a port. Higher numbers name lists that several ports of an address share.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct SourceList(pub u16);
+
+impl SourceList {
+    pub const ANYONE: Self = Self(0);
+    /// A list that the port has to itself.
+    pub const OWN: Self = Self(1);
+
+    /// What the list's keys have for a protocol and a port.
+    #[inline(always)]
+    pub const fn name(self, protocol: Protocol, port: Port) -> (Protocol, Port) {
+        if self.0 == Self::OWN.0 { (protocol, port) } else { (Protocol(0), Port(self.0)) }
+    }
+}
+
 /// One page of a port's hash buckets. A port with many endpoints has several.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -94,8 +111,7 @@ pub struct Frontend {
     pub keeps_local: u8,
     /// Non-zero if the CNI's own datapath serves the port.
     pub is_delegated: u8,
-    /// Non-zero if only the listed sources may call.
-    pub is_restricted: u16,
+    pub sources: SourceList,
     /// The node that takes each bucket's new flows.
     pub owners: [NodeSlot; BUCKETS_PER_PAGE],
 }

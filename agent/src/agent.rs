@@ -127,7 +127,7 @@ impl Agent {
     /// Tries again what has failed, and looks for what others have changed.
     pub fn check(&mut self) {
         self.uplinks.try_again();
-        self.programmer.retry_problems();
+        self.programmer.retry();
         self.inspect(Instant::now());
         self.known.next_hops.refresh();
     }
@@ -173,7 +173,7 @@ impl Agent {
             lives: view.lives.clone(),
             isolated: view.isolated,
         };
-        let written = self.programmer.program(local, datapath::now())?;
+        let written = self.programmer.program(local, datapath::now());
 
         let now = Instant::now();
         for (ip, programmed) in &written {
@@ -219,6 +219,9 @@ impl Agent {
         let foreign = self.uplinks.behind_foreign_xdp().filter_map(name);
         let mut faults: Vec<_> =
             foreign.map(|link| (Subject::Node, Fault::ForeignXdp { link })).collect();
+        faults.extend(self.programmer.failures().map(|(link, why)| {
+            (link.map_or(Subject::Node, Subject::Pod), Fault::NotWritten(why.clone()))
+        }));
         faults.extend(self.pods.faults().map(|fault| (Subject::Identities, fault)));
         faults.extend(self.known.faults.recent(Instant::now()));
         faults
@@ -248,6 +251,7 @@ impl Agent {
             life,
             full_maps,
             pod_network: self.pods.network(),
+            pod_ranges: self.programmer.pod_ranges().iter().map(ToString::to_string).collect(),
             faults: of_the_node.map(|(_, fault)| fault.to_string()).collect(),
         };
         self.status.set_node(&facts, &self.known.view, is_hooked && self.programmer.is_synced());

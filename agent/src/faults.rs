@@ -32,6 +32,8 @@ pub enum Fault {
     )]
     HookNotCalled,
     #[error("{0}")]
+    NotWritten(String),
+    #[error("{0}")]
     RulesNotInstalled(String),
     #[error(
         "another program removed or changed the nftables table lodestone, and packets were dropped \

@@ -24,6 +24,7 @@ use crate::{errands, http, liveness, preflight};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const QUEUED_UPDATES: usize = 64;
+const QUEUED_POD_EVENTS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -93,7 +94,7 @@ pub async fn run(options: Options, pin_dir: &Path) -> Result<()> {
     let (deliveries, mut delivered) = mpsc::channel(QUEUED_UPDATES);
     let client =
         Client::new(options.discovery_dir, options.token_file, facts.subscribe(), deliveries);
-    let (pod_sender, mut pod_events) = mpsc::unbounded_channel();
+    let (pod_sender, mut pod_events) = mpsc::channel(QUEUED_POD_EVENTS);
     let hooks = Hooks::new(programs, pin_dir)?;
     let programmer = Programmer::new(options.node_name.clone(), tables);
     let mut agent = Agent {

@@ -67,6 +67,12 @@ struct Args {
     /// own IPAM. Traffic to it never leaves as a public address. Repeat it for more.
     #[arg(long = "internal-network", value_name = "RANGE", value_parser = networks)]
     internal_networks: Vec<Networks>,
+    /// The agents' own `--max-addresses`, by which they size their tables.
+    #[arg(long)]
+    max_addresses: Option<u32>,
+    /// How much of those tables one namespace may have, beyond what each address is sure of.
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=100))]
+    namespace_share_percent: Option<u8>,
     /// The port that agents connect to.
     #[arg(long, default_value_t = 9743)]
     grpc_port: u16,
@@ -123,6 +129,8 @@ async fn main() -> Result<()> {
         paused: args.pause_allocation,
         namespace: client.default_namespace().into(),
         internal_networks: args.internal_networks.concat(),
+        max_addresses: args.max_addresses,
+        share_percent: args.namespace_share_percent,
     };
     let office = Office {
         client: client.clone(),

@@ -12,7 +12,11 @@ autoClaim: false
 # Traffic to the cluster's own networks never leaves as a public address. The controller finds the
 # Nodes' addresses and podCIDRs, and the ServiceCIDRs, and agents find a CNI's own pod ranges. List
 # any others here, in the same forms, such as the Service network before Kubernetes 1.33.
+# No class hands out an address in any of them.
 internalNetworks: []
+
+# How much of the nodes' tables one namespace may have: see docs/limits.md. Null is 12.
+namespaceSharePercent: null
 
 # No class hands out addresses. Set it while restoring a backup.
 pauseAllocation: false
@@ -46,6 +50,7 @@ controller:
     kubernetes.io/os: linux
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  # Unless you name a memory limit, it follows from agent.maxAddresses: see docs/limits.md.
   resources:
     requests:
       cpu: 50m
@@ -72,6 +77,7 @@ agent:
   # Any node that runs a pod behind a public address needs an agent, whatever its taints.
   tolerations:
     - operator: Exists
+  # Unless you name a memory limit, it follows from maxAddresses and maxFlows.
   resources:
     requests:
       cpu: 50m

@@ -1,6 +1,7 @@
 //! The gRPC contracts, and the names that both ends must agree on.
 
 mod encoded;
+pub mod limits;
 pub mod provisioner;
 pub mod succession;
 
@@ -16,6 +17,11 @@ pub mod agent {
             f.debug_struct("Password").finish_non_exhaustive()
         }
     }
+}
+
+/// Stands for a pod's UID, which the API server chooses at random. It is 0 only for no UID.
+pub fn pod_digest(uid: &str) -> u64 {
+    uid.bytes().fold(0, |digest, byte| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// How an agent finds and trusts the controller, with neither DNS nor API rights: the leader

@@ -14,6 +14,7 @@ pub mod kubevirt;
 pub mod manifest;
 mod metrics;
 pub mod migration;
+pub mod oversized;
 mod place;
 mod plugin;
 mod probe;

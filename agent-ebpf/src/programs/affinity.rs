@@ -4,7 +4,7 @@
 use lodestone_ebpf::{Affinity, Endpoint, Ip, Port, Tuple};
 
 use crate::flows;
-use crate::maps::{AFFINITY, LISTED, entry, get};
+use crate::maps::{AFFINITY, LISTED, copied, get};
 use crate::packet::Packet;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +24,7 @@ fn key(packet: &Packet) -> Tuple {
 /// With [`Known::Here`], [`Packet::pod`] is the client's.
 #[inline(never)]
 pub fn recall(packet: &mut Packet) -> Known {
-    let Some(known) = entry(AFFINITY.get_ptr_mut(&key(packet))) else { return Known::No };
+    let Some(known) = copied(&AFFINITY, &key(packet)) else { return Known::No };
     if flows::now() > known.seen.after(packet.bucket.affinity_seconds) {
         return Known::No;
     }

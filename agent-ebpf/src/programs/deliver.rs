@@ -7,12 +7,12 @@ use crate::frame::Frame;
 use crate::maps::{PEER_IPS, get, local_pod, public, uplink};
 use crate::packet::{Macs, Packet, Verdict};
 use crate::route::{Hop, Route};
-use crate::{count, flows, rewrite};
+use crate::{connection, count, flows, rewrite};
 
 #[inline(always)]
 pub fn on_flow(packet: &mut Packet, flow: &mut Flow) -> Verdict {
     (packet.to, packet.out_link) = (flow.to, flow.via_link);
-    flows::note_call(packet, flow);
+    connection::note(packet, flow);
     Verdict::Deliver
 }
 

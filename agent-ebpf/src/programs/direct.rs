@@ -9,7 +9,7 @@ use lodestone_ebpf::{Flow, Ip, Port, Protocol, Tuple};
 
 use crate::flows;
 use crate::frame::Frame;
-use crate::maps::{DIRECT, SYNS, entry};
+use crate::maps::{DIRECT, SYNS, copied};
 use crate::packet::{Kind, Packet};
 use crate::parse;
 
@@ -29,10 +29,9 @@ pub fn note_syn<F: Frame>(frame: F, packet: &mut Packet) {
 #[inline(never)]
 pub fn note_datagram(packet: &Packet) {
     let key = packet.tuple.reversed();
-    match entry(DIRECT.get_ptr_mut(&key)) {
-        Some(seen) => *seen = flows::now(),
+    if copied(&DIRECT, &key) != Some(flows::now()) {
         // If this fails, the reply leaves as the identity.
-        None => drop(DIRECT.insert(&key, &flows::now(), 0)),
+        let _ = DIRECT.insert(&key, &flows::now(), 0);
     }
 }
 
@@ -48,20 +47,20 @@ pub fn is_reply(packet: &Packet) -> bool {
     if is_tcp && (packet.tcp.synchronizes() || packet.tcp.resets()) && answers_a_syn(packet) {
         return packet.tcp.resets() || DIRECT.insert(key, &now, 0).is_ok();
     }
-    let Some(seen) = entry(DIRECT.get_ptr_mut(key)) else { return false };
+    let Some(seen) = copied(&DIRECT, key) else { return false };
     let idle_seconds = if is_tcp { Flow::TCP_IDLE_SECONDS } else { Flow::UDP_IDLE_SECONDS };
     let is_open = now <= seen.after(idle_seconds);
     // Only the pod's side of a TCP connection comes by here under this key.
-    if is_open && is_tcp && packet.kind != Kind::Error {
-        *seen = now;
+    if is_open && is_tcp && packet.kind != Kind::Error && seen != now {
+        let _ = DIRECT.insert(key, &now, 0);
     }
     is_open
 }
 
 #[inline(never)]
 fn answers_a_syn(packet: &Packet) -> bool {
-    let syn = entry(SYNS.get_ptr_mut(&client(&packet.tuple.dst, packet.tuple.dst_port)));
-    syn.is_some_and(|syn| packet.acknowledged.wrapping_sub(*syn).wrapping_sub(1) <= MAX_SYN_DATA)
+    let syn = copied(&SYNS, &client(&packet.tuple.dst, packet.tuple.dst_port));
+    syn.is_some_and(|syn| packet.acknowledged.wrapping_sub(syn).wrapping_sub(1) <= MAX_SYN_DATA)
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! The life of a flow.
+//! The tables of flows.
 //!
 //! It opens in `RECENT`, where it can be evicted, or in `SURGE` if its address is opening very
 //! many. Once the caller has shown that it gets the answers, it moves to `FLOWS`, where it cannot.
@@ -6,12 +6,16 @@
 //! another CPU never misses the flow.
 
 use aya_ebpf::Global;
-use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::bindings::{BPF_EXIST, BPF_NOEXIST};
 use aya_ebpf::helpers::generated as helpers;
-use lodestone_ebpf::{Blocks, DropReason, Flow, FlowRole, FlowState, Protocol, Tick, Tuple};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::PerCpuArray;
+use lodestone_ebpf::{
+    Blocks, DropReason, Ending, Flow, FlowRole, FlowState, Protocol, Tick, Tuple,
+};
 
-use crate::maps::{ESTABLISHED, FLOWS, LISTED, RECENT, SURGE, USAGE, entry, get};
-use crate::packet::{Kind, Packet, Ports};
+use crate::maps::{ESTABLISHED, FLOWS, LISTED, RECENT, SURGE, USAGE, copy_out, entry, get};
+use crate::packet::{Packet, Ports};
 use crate::ports;
 
 #[unsafe(no_mangle)]
@@ -22,8 +26,16 @@ static ALLOWANCE: Global<u32> = Global::new(0);
 
 /// An address may have this many established flows for each that is left for the others.
 const GREED: u32 = 8;
-/// How far a caller's acknowledgement may be from the latest sequence number.
-const SEQUENCE_WINDOW: u32 = 1 << 16;
+
+const OWN_COPY: u32 = 0;
+const TWIN_COPY: u32 = 1;
+#[map]
+static COPIES: PerCpuArray<Copied> = PerCpuArray::with_max_entries(2, 0);
+
+struct Copied {
+    key: Tuple,
+    flow: Flow,
+}
 
 #[inline(always)]
 pub fn nanoseconds() -> u64 {
@@ -36,14 +48,57 @@ pub fn now() -> Tick {
     Tick::from_nanos(nanoseconds())
 }
 
+/// An established flow is the table's own entry. Any other is a copy, which lasts until the next
+/// call, and whose changes need [`save`].
 #[inline(always)]
 pub fn find(key: &Tuple) -> Option<&'static mut Flow> {
-    entry(FLOWS.get_ptr_mut(key)).or_else(|| find_evictable(key))
+    entry(FLOWS.get_ptr_mut(key)).or_else(|| find_evictable(key, OWN_COPY))
+}
+
+/// As [`find`], for the other direction of the flow under `key`. `twin_key` is `flow.to`, reversed.
+#[inline(always)]
+pub fn find_twin(key: &Tuple, twin_key: &Tuple) -> Option<&'static mut Flow> {
+    let found = entry(FLOWS.get_ptr_mut(twin_key)).or_else(|| find_evictable(twin_key, TWIN_COPY));
+    found.filter(|twin| twin.to.is_reverse_of(key))
 }
 
 #[inline(always)]
-fn find_evictable(key: &Tuple) -> Option<&'static mut Flow> {
-    entry(RECENT.get_ptr_mut(key).or_else(|| SURGE.get_ptr_mut(key)))
+fn find_evictable(key: &Tuple, slot: u32) -> Option<&'static mut Flow> {
+    let copy = entry(COPIES.get_ptr_mut(slot))?;
+    copy.key = *key;
+    (copy_evictable(slot) != 0).then_some(&mut copy.flow)
+}
+
+/// Exported, so that the verifier checks it once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn copy_evictable(slot: u32) -> u32 {
+    let fill =
+        |Copied { key, flow }: &mut _| copy_out(&RECENT, key, flow) || copy_out(&SURGE, key, flow);
+    entry(COPIES.get_ptr_mut(slot)).is_some_and(fill).into()
+}
+
+/// Whether `flow`, which is from [`find`], is a copy.
+#[inline(always)]
+pub fn is_a_copy(flow: &Flow) -> bool {
+    COPIES.get(OWN_COPY).is_some_and(|copy| core::ptr::eq(&copy.flow, flow))
+}
+
+/// What [`find`] has just returned, for a function that can be passed only numbers.
+#[inline(always)]
+pub fn found(key: &Tuple, is_a_copy: bool) -> Option<&'static mut Flow> {
+    match is_a_copy {
+        true => entry(COPIES.get_ptr_mut(OWN_COPY)).map(|copy| &mut copy.flow),
+        false => entry(FLOWS.get_ptr_mut(key)),
+    }
+}
+
+/// Writes back the changes to a flow that [`find`] has copied, unless it has been evicted since.
+#[inline(always)]
+pub fn save(key: &Tuple, flow: &Flow) {
+    if flow.state != FlowState::ESTABLISHED {
+        store_evictable(key, flow, BPF_EXIST);
+    }
 }
 
 #[inline(always)]
@@ -81,15 +136,12 @@ pub enum Claim {
 
 #[inline(never)]
 fn is_in_use(key: &Tuple, flow: &Flow, claim: Claim) -> bool {
-    let Some(twin) = find(&flow.to.reversed()).filter(|twin| twin.to.is_reverse_of(key)) else {
-        return false;
-    };
-    // Only the caller's side knows of a reset, or that the flow waits for room.
-    let caller = if flow.role.opens() { flow } else { &*twin };
+    let Some(twin) = find_twin(key, &flow.to.reversed()) else { return false };
+    let (caller, called) = if flow.role.opens() { (flow, &*twin) } else { (&*twin, flow) };
     let seen = flow.seen.max(twin.seen);
     match claim {
         Claim::Idle => !caller.is_idle(seen, now()),
-        Claim::Spare => !caller.is_spare(seen, now()),
+        Claim::Spare => !caller.is_spare(called, seen, now()),
         Claim::Any => false,
     }
 }
@@ -110,7 +162,8 @@ pub fn is_listed(flow: &mut Flow, local_set: u32, listing: &Tuple) -> bool {
 #[inline(never)]
 pub fn begin(packet: &mut Packet, role: FlowRole, checked: u32) {
     let flow = &mut packet.opening;
-    (flow.seen, flow.checked, flow.sequence, flow.via_link) = (now(), checked, 0, 0);
+    (flow.seen, flow.checked, flow.expected, flow.via_link) = (now(), checked, 0, 0);
+    (flow.ending, flow.fin) = (Ending::NONE, 0);
     (flow.role, flow.state, flow.counters) = (role, FlowState::OPENING, packet.counters);
     flow.surge = is_surging(packet.counters, flow.seen).into();
     flow.to = packet.tuple.reversed();
@@ -176,8 +229,11 @@ pub fn claim(key: &Tuple, answer: &Flow, claim: Claim) -> bool {
 
 #[inline(never)]
 pub fn note_asked(packet: &mut Packet) {
-    if let Some(flow) = find_evictable(&packet.tuple).filter(|flow| flow.role == FlowRole::ASKED) {
-        flow.seen = now();
+    let noted = find_evictable(&packet.tuple, OWN_COPY).filter(|flow| flow.role == FlowRole::ASKED);
+    if let Some(flow) = noted {
+        if core::mem::replace(&mut flow.seen, now()) != flow.seen {
+            save(&packet.tuple, flow);
+        }
     } else {
         begin(packet, FlowRole::ASKED, 0);
         // Without the entry, the packet is only searched for once more.
@@ -185,54 +241,20 @@ pub fn note_asked(packet: &mut Packet) {
     }
 }
 
-/// A packet from the side that opened the flow.
+/// Moves both directions to `FLOWS`, and returns whether there was room. They must be copies, and
+/// are left in the state that they are to have.
 #[inline(always)]
-pub fn note_call(packet: &Packet, flow: &mut Flow) {
-    if packet.kind == Kind::Error {
-        return;
+pub fn establish(key: &Tuple, call: &mut Flow, answer_key: &Tuple, answer: &mut Flow) -> bool {
+    (call.state, answer.state) = (FlowState::ESTABLISHED, FlowState::ESTABLISHED);
+    if has_room(call.counters) && FLOWS.insert(answer_key, answer, 0).is_ok() {
+        if FLOWS.insert(key, call, 0).is_ok() {
+            count_established(call, 1);
+            return true;
+        }
+        let _ = FLOWS.remove(answer_key);
     }
-    flow.seen = now();
-    if packet.tcp.resets() {
-        // The other side stays open: if the reset was forged, the flow can be established again.
-        close(&packet.tuple, flow, FlowState::OPENING);
-    } else if flow.state != FlowState::ESTABLISHED {
-        establish_if_proven(packet, flow);
-    }
-}
-
-#[inline(always)]
-pub fn note_answer(packet: &Packet, flow: &mut Flow) {
-    if packet.kind == Kind::Error {
-        return;
-    }
-    flow.seen = now();
-    if packet.tcp.ends() {
-        close(&packet.tuple, flow, FlowState::CLOSED);
-    } else if matches!(flow.state, FlowState::OPENING | FlowState::ANSWERED) {
-        (flow.state, flow.sequence) = (FlowState::ANSWERED, packet.sequence);
-    }
-}
-
-#[inline(never)]
-fn establish_if_proven(packet: &Packet, call: &mut Flow) {
-    let answer_key = call.to.reversed();
-    let Some(answer) = find_evictable(&answer_key) else { return };
-    let distance = packet.acknowledged.wrapping_sub(answer.sequence).wrapping_add(SEQUENCE_WINDOW);
-    let proven = packet.tuple.protocol != Protocol::TCP
-        || (packet.tcp.only_acknowledges() && distance <= 2 * SEQUENCE_WINDOW);
-    if answer.state != FlowState::ANSWERED || !proven {
-        return;
-    }
-    if !has_room(call.counters) || !copy_to_established(&answer_key, answer) {
-        call.state = FlowState::OVERFLOW;
-    } else if !copy_to_established(&packet.tuple, call) {
-        let _ = FLOWS.remove(&answer_key);
-        call.state = FlowState::OVERFLOW;
-    } else {
-        count_established(call, 1);
-        // What stays behind soon counts as idle.
-        (call.state, answer.state) = (FlowState::CLOSED, FlowState::CLOSED);
-    }
+    (call.state, answer.state) = (FlowState::OVERFLOW, FlowState::OVERFLOW);
+    false
 }
 
 #[inline(always)]
@@ -255,28 +277,13 @@ fn count_established(flow: &Flow, change: i32) {
     }
 }
 
+/// Closes one direction. `flow` must not be used afterwards.
 #[inline(never)]
-fn copy_to_established(key: &Tuple, flow: &Flow) -> bool {
-    FLOWS.insert(key, &Flow { state: FlowState::ESTABLISHED, ..*flow }, 0).is_ok()
-}
-
-#[inline(never)]
-fn close(key: &Tuple, flow: &mut Flow, twin_state: FlowState) {
-    let twin_key = flow.to.reversed();
-    if let Some(twin) = find(&twin_key).filter(|twin| twin.to.is_reverse_of(key)) {
-        twin.seen = flow.seen;
-        let state = if twin.state == FlowState::CLOSED { FlowState::CLOSED } else { twin_state };
-        set_closing_state(&twin_key, twin, state);
-    }
-    set_closing_state(key, flow, FlowState::CLOSED);
-}
-
-#[inline(never)]
-fn set_closing_state(key: &Tuple, flow: &mut Flow, state: FlowState) {
-    let established = flow.state == FlowState::ESTABLISHED;
-    flow.state = state;
+pub fn close(key: &Tuple, flow: &mut Flow) {
+    let was_established = flow.state == FlowState::ESTABLISHED;
+    (flow.state, flow.seen) = (FlowState::CLOSED, now());
     // If either fails the entry stays, and the agent expires it.
-    if established && store_evictable(key, flow, 0) {
+    if store_evictable(key, flow, 0) && was_established {
         count_established(flow, -1);
         let _ = FLOWS.remove(key);
     }
@@ -286,7 +293,7 @@ fn set_closing_state(key: &Tuple, flow: &mut Flow, state: FlowState) {
 #[inline(never)]
 pub fn forget(key: &Tuple, flow: &Flow) {
     let twin_key = flow.to.reversed();
-    if let Some(twin) = find(&twin_key).filter(|twin| twin.to.is_reverse_of(key)) {
+    if let Some(twin) = find_twin(key, &twin_key) {
         remove(&twin_key, twin);
     }
     remove(key, flow);

@@ -108,6 +108,11 @@ impl XdpFrame {
     }
 
     #[inline(always)]
+    pub fn of(context: *mut xdp_md) -> Self {
+        Self(context)
+    }
+
+    #[inline(always)]
     fn locate<T>(self, offset: u32) -> Option<*mut Words<T>> {
         locate::<T, { offset_of!(xdp_md, data) }>(self.context(), offset)
     }
@@ -245,6 +250,11 @@ impl Skb {
     #[inline(always)]
     pub fn new(ctx: &TcContext) -> Self {
         Self(ctx.as_ptr().cast())
+    }
+
+    #[inline(always)]
+    pub fn of(context: *mut __sk_buff) -> Self {
+        Self(context)
     }
 }
 

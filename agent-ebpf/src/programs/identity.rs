@@ -28,7 +28,8 @@ pub fn scope(link: u32, pod: &PodLink, dst: &Ip) -> Scope {
     if is_internal(dst) {
         return Scope::Internal;
     }
-    let listed = if pod.has_destinations != 0 { destination(link, dst) } else { None };
+    let listed =
+        if pod.has_destinations != 0 { destination(pod.destinations(link), dst) } else { None };
     match listed.map_or(pod.applies_by_default != 0, |applies| applies != 0) {
         true => Scope::Applies,
         false => Scope::Excluded,

@@ -8,38 +8,40 @@ use crate::maps::{READY, get};
 use crate::packet::{Kind, Packet, Verdict};
 use crate::{deliver, flows, search};
 
-#[inline(never)]
-pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
-    if let Some(flow) = flows::find(&packet.tuple) {
-        if flow.role == FlowRole::ASKED {
-            packet.bucket.asked = !flow.is_idle(flow.seen, flows::now());
-        } else if flow.role == FlowRole::REQUEST {
-            let listed = is_listed(packet, flow);
-            if flows::continues(packet, flow, listed) {
-                return deliver::on_flow(packet, flow);
+verified_once! {
+    pub fn handle<F: Frame>(frame: F) -> Verdict {
+        let Some(packet) = Packet::again() else { return Verdict::Drop(DropReason::NoMemory) };
+        if let Some(flow) = flows::find(&packet.tuple) {
+            if flow.role == FlowRole::ASKED {
+                packet.bucket.asked = !flow.is_idle(flow.seen, flows::now());
+            } else if flow.role == FlowRole::REQUEST {
+                let listed = is_listed(packet, flow);
+                if flows::continues(packet, flow, listed) {
+                    return deliver::on_flow(packet, flow);
+                }
             }
         }
-    }
 
-    let is_sticky = packet.bucket.affinity_seconds != 0 && packet.starts_a_flow();
-    let known = if is_sticky { affinity::recall(packet) } else { Known::No };
-    if known != Known::Here {
-        packet.bucket.client_is_elsewhere = known == Known::Elsewhere;
-        match search::next_step(frame, packet) {
-            Verdict::Deliver => {}
-            elsewhere => return elsewhere,
+        let is_sticky = packet.bucket.affinity_seconds != 0 && packet.starts_a_flow();
+        let known = if is_sticky { affinity::recall(packet) } else { Known::No };
+        if known != Known::Here {
+            packet.bucket.client_is_elsewhere = known == Known::Elsewhere;
+            match search::next_step(frame, packet) {
+                Verdict::Deliver => {}
+                elsewhere => return elsewhere,
+            }
+            if packet.kind == Kind::Error {
+                return Verdict::Drop(DropReason::OrphanIcmpError);
+            }
+            if !choose(packet) {
+                return Verdict::Drop(DropReason::NoEndpoint);
+            }
         }
-        if packet.kind == Kind::Error {
-            return Verdict::Drop(DropReason::OrphanIcmpError);
+        if is_sticky {
+            affinity::remember(packet, Some(&packet.pod));
         }
-        if !choose(packet) {
-            return Verdict::Drop(DropReason::NoEndpoint);
-        }
+        deliver::on_new_flow(frame, packet, packet.bucket.local_set)
     }
-    if is_sticky {
-        affinity::remember(packet, Some(&packet.pod));
-    }
-    deliver::on_new_flow(frame, packet, packet.bucket.local_set)
 }
 
 #[inline(never)]

@@ -12,9 +12,13 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+#[macro_use]
+mod global;
+
 mod affinity;
 mod bfd;
 mod checksum;
+mod connection;
 mod count;
 mod deliver;
 mod depart;

@@ -5,10 +5,11 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC as ON_DEMAND;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::lpm_trie::Key;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
+use bytemuck::Zeroable;
 use lodestone_ebpf::{
     Address, Affinity, BfdSession, Blocks, Destination, DropReason, Endpoint, Flow, Frontend,
-    FrontendKey, Ip, Link, MAX_NODES, Mac, Peer, Pod, PodLink, Port, Public, QuickPort, SearchPage,
-    Shortcut, ThisNode, Tick, Traffic, Tuple, Usage, quick, sieve,
+    FrontendKey, Ip, Link, MAX_NODES, MAX_POD_LINKS, Mac, Peer, Pod, PodLink, Port, Public,
+    QuickPort, SearchPage, Shortcut, ThisNode, Tick, Traffic, Tuple, Usage, quick, sieve,
 };
 
 const SIZED: u32 = 1;
@@ -65,7 +66,7 @@ pub static SOURCES: LpmTrie<[u32; 6], u8> = LpmTrie::pinned(SIZED, 0);
 pub static AFFINITY: LruHashMap<Tuple, Affinity> = LruHashMap::pinned(1 << 16, 0);
 
 #[map]
-pub static POD_LINKS: HashMap<u32, PodLink> = HashMap::pinned(4096, ON_DEMAND);
+pub static POD_LINKS: HashMap<u32, PodLink> = HashMap::pinned(MAX_POD_LINKS, ON_DEMAND);
 #[map]
 pub static DESTINATIONS: LpmTrie<[u32; 6], u8> = LpmTrie::pinned(SIZED, 0);
 #[map]
@@ -126,6 +127,30 @@ pub fn entry<V>(found: Option<*mut V>) -> Option<&'static mut V> {
 #[inline(always)]
 pub fn get<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static V> {
     entry(map.get_ptr_mut(key)).map(|value| &*value)
+}
+
+/// Copies an entry of an LRU map, and returns whether there is one. The kernel gives an evicted
+/// entry's memory to another key at once, so a pointer into such a map is never written through, and
+/// what is read counts only if the key still has that memory afterwards.
+#[inline(always)]
+pub fn copy_out<K, V: Copy + 'static>(map: &LruHashMap<K, V>, key: &K, copy: &mut V) -> bool {
+    const ATTEMPTS: usize = 2;
+    let mut found = map.get_ptr_mut(key);
+    for _ in 0..ATTEMPTS {
+        let Some(value) = entry(found) else { return false };
+        *copy = *value;
+        // An update replaces the entry too.
+        if core::mem::replace(&mut found, map.get_ptr_mut(key)) == found {
+            return true;
+        }
+    }
+    false
+}
+
+#[inline(always)]
+pub fn copied<K, V: Copy + Zeroable + 'static>(map: &LruHashMap<K, V>, key: &K) -> Option<V> {
+    let mut copy = V::zeroed();
+    copy_out(map, key, &mut copy).then_some(copy)
 }
 
 #[inline(always)]

@@ -7,9 +7,9 @@
 use lodestone_ebpf::{Blocks, DropReason, Flow, FlowRole, Ip, Pod, Port, Tuple};
 
 use crate::frame::{Frame, Skb};
-use crate::maps::{BLOCKS, MAPPINGS, entry, local_pod};
+use crate::maps::{BLOCKS, MAPPINGS, copied, entry, local_pod};
 use crate::packet::{Kind, Packet, Ports, Verdict};
-use crate::{flows, ports, rewrite};
+use crate::{connection, flows, ports, rewrite};
 
 /// With a zone in the tuple, `source` is a gateway's own address, and any port may be used.
 /// `flow` is what the tuple has. `Pass` leaves the translation to the caller.
@@ -29,7 +29,7 @@ pub fn outbound(
         && flows::continues(packet, flow, flow.checked == grant && flow.to.src.is(source))
     {
         packet.to = flow.to;
-        flows::note_call(packet, flow);
+        connection::note(packet, flow);
         return Verdict::Pass;
     }
     match (packet.kind, packet.ports) {
@@ -61,8 +61,8 @@ fn open(skb: Skb, packet: &mut Packet, source: &Ip, grant: u32) -> Verdict {
 fn usual_port(tuple: &Tuple, blocks: &Blocks, grant: u32) -> Port {
     let mut key = *tuple;
     (key.dst, key.dst_port) = (Ip::default(), Port(0));
-    match entry(MAPPINGS.get_ptr_mut(&key)) {
-        Some(&mut [port, granted_by]) if granted_by == grant => Port(port as u16),
+    match copied(&MAPPINGS, &key) {
+        Some([port, granted_by]) if granted_by == grant => Port(port as u16),
         _ => {
             let port = ports::at_random(blocks);
             // If this fails, the next destination only gets another port.
@@ -88,7 +88,7 @@ pub fn inbound(packet: &mut Packet) -> Verdict {
         return Verdict::Drop(DropReason::Unsolicited);
     }
     (packet.to, packet.out_link) = (flow.to, flow.via_link);
-    flows::note_answer(packet, flow);
+    connection::note(packet, flow);
     Verdict::Deliver
 }
 
@@ -102,6 +102,6 @@ pub fn into_gateway(skb: Skb, packet: &mut Packet) -> Verdict {
         return Verdict::Pass;
     }
     packet.to = flow.to;
-    flows::note_answer(packet, flow);
+    connection::note(packet, flow);
     Verdict::Pass.once(rewrite::translate(skb.cold(), packet))
 }

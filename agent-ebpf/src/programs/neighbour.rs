@@ -53,16 +53,18 @@ pub fn may_be_ndp(packet: &Packet) -> bool {
     packet.ttl == NDP_HOP_LIMIT && packet.ipv6 && packet.tuple.protocol == Protocol::ICMPV6
 }
 
-/// `Pass` for any packet that is not a solicitation of ours.
-#[inline(never)]
-pub fn ndp<F: Frame>(frame: F, packet: &Packet) -> Verdict {
-    const SOLICITATION: u16 = u16::from_ne_bytes([135, 0]);
+verified_once! {
+    /// `Pass` for any packet that is not a solicitation of ours.
+    pub fn ndp<F: Frame>(frame: F, packet: &Packet) -> Verdict {
+        let frame = frame.cold();
+        const SOLICITATION: u16 = u16::from_ne_bytes([135, 0]);
 
-    let Some(SOLICITATION) = frame.load(NDP) else { return Verdict::Pass };
-    let Some(target) = frame.load::<Ip>(NDP + 8) else { return Verdict::Pass };
-    match our_answer(frame, packet, &target) {
-        Some(mac) if !target.is_v4() => Verdict::Back.once(advertise(frame, packet, &target, mac)),
-        _ => Verdict::Pass,
+        let Some(SOLICITATION) = frame.load(NDP) else { return Verdict::Pass };
+        let Some(target) = frame.load::<Ip>(NDP + 8) else { return Verdict::Pass };
+        match our_answer(frame, packet, &target) {
+            Some(mac) if !target.is_v4() => Verdict::Back.once(advertise(frame, packet, &target, mac)),
+            _ => Verdict::Pass,
+        }
     }
 }
 

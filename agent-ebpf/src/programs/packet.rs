@@ -3,7 +3,8 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use lodestone_ebpf::{
-    BUCKETS_PER_PAGE, DropReason, Endpoint, Flow, FrontendKey, Mac, NodeSlot, Port, Protocol, Tuple,
+    BUCKETS_PER_PAGE, DropReason, Endpoint, Flow, FrontendKey, Mac, NodeSlot, Port, Protocol,
+    SourceList, Tuple,
 };
 use network_types::eth::EthHdr;
 
@@ -92,6 +93,8 @@ pub struct Packet {
     pub length: u32,
     pub sequence: u32,
     pub acknowledged: u32,
+    /// The length of the TCP header.
+    pub tcp_header: u32,
     /// The index of the public address's counters, once that is known.
     pub counters: u32,
     pub out_link: u32,
@@ -126,7 +129,7 @@ pub struct Bucket {
     pub owner: NodeSlot,
     pub keeps_local: u8,
     pub is_delegated: u8,
-    pub is_restricted: u16,
+    pub sources: SourceList,
     pub local_set: u32,
     pub local_ready: u32,
     pub affinity_seconds: u32,
@@ -151,6 +154,13 @@ impl Packet {
     #[inline(always)]
     pub fn in_hand(from_inside: bool) -> Option<&'static mut Self> {
         entry(PACKETS.get_ptr_mut(0)).map(|packet| packet.cleared(from_inside))
+    }
+
+    /// The packet in hand again. Linux 6.1 takes no map's key from the argument of a function that is
+    /// [`verified_once`], but takes one from this.
+    #[inline(always)]
+    pub fn again() -> Option<&'static mut Self> {
+        entry(PACKETS.get_ptr_mut(0))
     }
 
     /// Room for an ICMP error's other header.
@@ -185,6 +195,13 @@ impl Packet {
     #[inline(always)]
     pub fn starts_a_flow(&self) -> bool {
         self.tcp.opens() || (self.tuple.protocol == Protocol::UDP && self.kind != Kind::Error)
+    }
+
+    /// The acknowledgement that a TCP segment with a FIN calls for.
+    #[inline(always)]
+    pub fn past_its_fin(&self) -> u32 {
+        let payload = (NETWORK + self.length).wrapping_sub(self.transport + self.tcp_header);
+        self.sequence.wrapping_add(payload).wrapping_add(1)
     }
 
     #[inline(always)]
@@ -227,6 +244,16 @@ impl TcpFlags {
     #[inline(always)]
     pub fn only_acknowledges(self) -> bool {
         self.0 & Self::CONTROL == Self::ACK
+    }
+
+    #[inline(always)]
+    pub fn acknowledges(self) -> bool {
+        self.0 & Self::ACK != 0
+    }
+
+    #[inline(always)]
+    pub fn finishes(self) -> bool {
+        self.0 & Self::FIN != 0
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use network_types::udp::UdpHdr;
 
 use crate::frame::{Frame, MAX_OFFSET};
-use crate::maps::{FRAGMENTS, entry};
+use crate::maps::{FRAGMENTS, copied};
 use crate::packet::{ECHO_PORT, Kind, NETWORK, Packet, Ports, TcpFlags, family};
 
 pub const ICMP_HEADER: u32 = size_of::<Icmpv4Hdr>() as u32;
@@ -138,7 +138,8 @@ fn tcp<F: Frame>(frame: F, packet: &mut Packet) -> Parsed {
     let [sequence, acknowledged, flags]: [u32; 3] = load(frame, packet.transport + 4)?;
     packet.sequence = u32::from_be(sequence);
     packet.acknowledged = u32::from_be(acknowledged);
-    packet.tcp = TcpFlags(flags.to_ne_bytes()[1]);
+    let [words, flags, ..] = flags.to_ne_bytes();
+    (packet.tcp, packet.tcp_header) = (TcpFlags(flags), u32::from(words >> 4) * 4);
     Ok(())
 }
 
@@ -255,7 +256,7 @@ fn later_fragment(packet: &mut Packet, id: u32, offset: u16) -> Parsed {
     if packet.tuple.protocol == Protocol::TCP && u32::from(offset) * 8 < TCP_HEADER {
         return Err(DropReason::Malformed);
     }
-    let Some(&mut [src, dst]) = entry(FRAGMENTS.get_ptr_mut(&fragment_key(packet, id))) else {
+    let Some([src, dst]) = copied(&FRAGMENTS, &fragment_key(packet, id)) else {
         packet.kind = Kind::Stray;
         return Ok(());
     };
@@ -269,21 +270,23 @@ fn later_fragment(packet: &mut Packet, id: u32, offset: u16) -> Parsed {
     Ok(())
 }
 
-#[inline(never)]
-fn quoted<F: Frame>(frame: F, packet: &mut Packet) -> Parsed {
-    let at = packet.transport + ICMP_HEADER;
-    let inner = Packet::second().ok_or(DropReason::NoMemory)?;
-    inner.ipv6 = packet.ipv6;
-    inner.tuple.set_zone(packet.tuple.zone());
-    ip_header(frame, at, inner).ok_or(DropReason::Malformed)?;
-    let fragment = skip_to_transport(frame, at, inner)?;
-    if !inner.tuple.src.is(&packet.tuple.dst) {
-        return Err(DropReason::OrphanIcmpError);
+verified_once! {
+    fn quoted<F: Frame>(frame: F, packet: &mut Packet) -> Parsed {
+        let frame = frame.cold();
+        let at = packet.transport + ICMP_HEADER;
+        let inner = Packet::second().ok_or(DropReason::NoMemory)?;
+        inner.ipv6 = packet.ipv6;
+        inner.tuple.set_zone(packet.tuple.zone());
+        ip_header(frame, at, inner).ok_or(DropReason::Malformed)?;
+        let fragment = skip_to_transport(frame, at, inner)?;
+        if !inner.tuple.src.is(&packet.tuple.dst) {
+            return Err(DropReason::OrphanIcmpError);
+        }
+        if fragment.offset == 0 {
+            ports(frame, inner)?;
+            packet.quoted_transport = inner.transport;
+        }
+        (packet.kind, packet.ports, packet.tuple) = (Kind::Error, inner.ports, inner.tuple.reversed());
+        Ok(())
     }
-    if fragment.offset == 0 {
-        ports(frame, inner)?;
-        packet.quoted_transport = inner.transport;
-    }
-    (packet.kind, packet.ports, packet.tuple) = (Kind::Error, inner.ports, inner.tuple.reversed());
-    Ok(())
 }

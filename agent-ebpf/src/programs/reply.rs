@@ -5,7 +5,7 @@ use lodestone_ebpf::{DropReason, Flow, FlowRole, FrontendKey, Service, Tuple};
 use crate::frame::{Frame, Skb};
 use crate::maps::{FRONTENDS, get, public, quick_port, uplink};
 use crate::packet::{Kind, Packet, Verdict};
-use crate::{count, flows, rewrite};
+use crate::{connection, count, flows, rewrite};
 
 /// `None` for a packet that is no reply after all.
 #[inline(never)]
@@ -49,7 +49,7 @@ fn send<F: Frame>(frame: F, packet: &mut Packet, flow: &mut Flow) -> Verdict {
     let written = rewrite::translate(frame, packet);
     let (role, via_mac) = (flow.role, flow.via_mac);
     packet.out_link = flow.via_link;
-    flows::note_answer(packet, flow);
+    connection::note(packet, flow);
     if role == FlowRole::REPLY {
         return Verdict::Pass.once(written);
     }

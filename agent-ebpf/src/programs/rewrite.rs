@@ -41,19 +41,45 @@ pub fn ttl<F: Frame>(frame: F, packet: &Packet, ttl: u8) -> Option<()> {
     }
 }
 
-/// Makes the packet's tuple its [`Packet::to`].
+/// What no client sends, and routers pass on: IPv4's reserved flag, or this flow label in IPv6.
+const RESERVED_FLAG: u16 = 0x8000_u16.to_be();
+const FLOW_LABEL: u32 = 0x000a_10de_u32.to_be();
+const FLOW_LABEL_BITS: u32 = 0x000f_ffff_u32.to_be();
+const IPV4_FLAGS: u32 = NETWORK + 6;
+
 #[inline(always)]
-pub fn translate<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
-    if packet.kind == Kind::Error {
-        // Two calls, as one would take more stack than Linux 6.1 allows.
-        translate_quoted(frame.cold(), packet)?;
-        translate_error(frame.cold(), packet)
-    } else {
-        translate_headers(frame, packet)
+pub fn has_flag<F: Frame>(frame: F, packet: &Packet) -> bool {
+    match packet.ipv6 {
+        true => frame.load(NETWORK).is_some_and(|word: u32| word & FLOW_LABEL_BITS == FLOW_LABEL),
+        false => frame.load(IPV4_FLAGS).is_some_and(|flags: u16| flags & RESERVED_FLAG != 0),
     }
 }
 
-#[inline(never)]
+#[inline(always)]
+pub fn flag<F: Frame>(frame: F, packet: &Packet, is_set: bool) -> Option<()> {
+    if packet.ipv6 {
+        let rest = frame.load::<u32>(NETWORK)? & !FLOW_LABEL_BITS;
+        return frame.store_summed(NETWORK, if is_set { rest | FLOW_LABEL } else { rest });
+    }
+    let [old, ttl_and_protocol, checksum]: [u16; 3] = frame.load(IPV4_FLAGS)?;
+    let new = if is_set { old | RESERVED_FLAG } else { old & !RESERVED_FLAG };
+    frame.store(IPV4_FLAGS, [new, ttl_and_protocol, Delta::word(old, new).applied_to(checksum)])
+}
+
+verified_once! {
+    /// Makes the packet's tuple its [`Packet::to`].
+    pub fn translate<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
+        if packet.kind == Kind::Error {
+            // Two calls, as one would take more stack than Linux 6.1 allows.
+            translate_quoted(frame.cold(), packet)?;
+            translate_error(frame.cold(), packet)
+        } else {
+            translate_headers(frame, packet)
+        }
+    }
+}
+
+#[inline(always)]
 fn translate_headers<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     let (from, to) = (&packet.tuple, &packet.to);
     let addresses = address_delta(from, to);

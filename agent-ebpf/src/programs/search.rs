@@ -6,17 +6,18 @@
 //! flow, the last gives it back to the owner, which takes it.
 //!
 //! Nodes disagree for a moment in each update. The packet's TTL says how far its search has come,
-//! and each step only leads on from there, so no disagreement makes a loop.
+//! and each step only leads on from there, so no disagreement makes a loop. A TTL is read so only
+//! on a frame from another node, which no client can send.
 
 use lodestone_ebpf::{DropReason, Hop, NodeSlot};
 
 use crate::frame::Frame;
 use crate::maps::{READY, SEARCH, get};
 use crate::packet::{Kind, Packet, Verdict};
-use crate::{affinity, errand, flows, ports, serve};
+use crate::{affinity, errand, flows, ports, rewrite, serve};
 
-/// A packet that is only steered has this TTL at most. Few clients' packets arrive with one between
-/// this and [`GIVEN_BACK`], so those are our marks.
+/// A packet that is only steered has this TTL at most. From another node, those between this and
+/// [`GIVEN_BACK`] are our marks.
 pub const STEERED: u8 = 128;
 /// One that is being asked about starts with this, and counts down to the above.
 const ASKED: u8 = 222;
@@ -58,10 +59,26 @@ fn is_a_mark(ttl: u8) -> bool {
     ttl > STEERED && ttl <= GIVEN_BACK
 }
 
-/// Whether the packet's TTL is ours, and not its sender's.
+/// Flags a packet that is sent on with one of our TTLs, and takes both off one that is delivered.
+#[inline(never)]
+pub fn mark<F: Frame>(frame: F, packet: &Packet, verdict: Verdict) -> Verdict {
+    match verdict {
+        _ if !is_a_mark(packet.ttl) => verdict,
+        Verdict::Steer => verdict.once(rewrite::flag(frame.cold(), packet, true)),
+        // The pod must not take a search's TTL for proof that the client is near (RFC 5082).
+        Verdict::Deliver if serve::is_from_a_peer(frame, packet) => {
+            let written = rewrite::flag(frame.cold(), packet, false);
+            verdict.once(written.and_then(|()| rewrite::ttl(frame, packet, rewrite::DEFAULT_TTL)))
+        }
+        _ => verdict,
+    }
+}
+
+/// Whether a search has sent this packet, which has then come by way of a router, or from a node
+/// that this one has not heard of. Searching again would raise its TTL, and so could go on for ever.
 #[inline(always)]
-pub fn has_marked<F: Frame>(frame: F, packet: &Packet) -> bool {
-    is_a_mark(packet.ttl) && serve::is_from_a_peer(frame, packet)
+fn has_escaped<F: Frame>(frame: F, packet: &Packet) -> bool {
+    is_a_mark(packet.ttl) && rewrite::has_flag(frame.cold(), packet)
 }
 
 /// For a packet whose flow this node does not have. `Deliver` means that the flow starts here.
@@ -76,8 +93,7 @@ pub fn next_step<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
     match stage {
         Stage::Fresh if is_new && keeps_local && !packet.from_inside => return Verdict::Deliver,
         Stage::Astray => return Verdict::Drop(DropReason::NodeUnreachable),
-        // It may be ours, back by way of a router or from a node that this one has not heard of.
-        Stage::Fresh if is_a_mark(packet.ttl) && !errand::may_circle() => {
+        Stage::Fresh if has_escaped(frame, packet) && !errand::may_circle() => {
             return Verdict::Drop(DropReason::NodeUnreachable);
         }
         Stage::Fresh if !is_owner => return to_the_owner(packet),

@@ -2,11 +2,13 @@
 
 use lodestone_ebpf::{
     BUCKETS_PER_PAGE, Destination, DropReason, Frontend, FrontendKey, NodeSlot, Port, Public,
-    Service,
+    Service, SourceList,
 };
 
 use crate::frame::Frame;
-use crate::maps::{FRONTENDS, PEER_MACS, PEERS, SOURCES, get, longest_prefix, quick_port, uplink};
+use crate::maps::{
+    FRONTENDS, PEER_MACS, PEERS, SOURCES, get, local_pod, longest_prefix, quick_port, uplink,
+};
 use crate::packet::{Found, Kind, Macs, Packet, Ports, Verdict};
 use crate::{count, deliver, direct, local, nat, parse, reply, rewrite, search, tunnel, whole};
 
@@ -46,7 +48,7 @@ pub fn handle<F: Frame>(frame: F, packet: &mut Packet, public: Option<&Public>) 
     packet.counters = public.map_or(packet.counters, |public| public.counters);
     let verdict = match public {
         Some(public @ Public { service: Service::WHOLE, .. }) => match public.node {
-            NodeSlot::THIS_NODE => whole::inbound(frame, packet, public),
+            NodeSlot::THIS_NODE => whole::inbound(frame, public),
             node => steer(packet, node),
         },
         Some(public) if public.service != Service::PORTS => Verdict::Drop(DropReason::Unattached),
@@ -79,7 +81,7 @@ fn by_port<F: Frame>(frame: F, packet: &mut Packet, has_external: bool) -> Verdi
         Found::Block => return by_port_block(packet),
         Found::Bucket => {}
     }
-    if packet.bucket.is_restricted != 0 && !is_allowed(packet) {
+    if packet.bucket.sources != SourceList::ANYONE && !is_allowed(packet) {
         return Verdict::Drop(DropReason::SourceNotAllowed);
     }
     if packet.bucket.is_delegated != 0 {
@@ -88,12 +90,12 @@ fn by_port<F: Frame>(frame: F, packet: &mut Packet, has_external: bool) -> Verdi
     if packet.bucket.local_set == 0 && packet.ttl <= search::STEERED {
         return steer(packet, packet.bucket.owner);
     }
-    let verdict = local::handle(frame, packet);
-    // The pod must not take a search's TTL for proof that the client is near (RFC 5082).
-    if verdict == Verdict::Deliver && search::has_marked(frame, packet) {
-        return verdict.once(rewrite::ttl(frame, packet, rewrite::DEFAULT_TTL));
+    let verdict = local::handle(frame);
+    // The runtime's hook removes this entry if another pod gets the address while no agent runs.
+    if verdict == Verdict::Deliver && local_pod(&packet.to.dst).is_none() {
+        return Verdict::Drop(DropReason::EndpointGone);
     }
-    verdict
+    if packet.ttl > search::STEERED { search::mark(frame, packet, verdict) } else { verdict }
 }
 
 /// Leaves the packet to the CNI's own datapath.
@@ -115,8 +117,8 @@ fn delegate<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
 #[inline(never)]
 fn is_allowed(packet: &Packet) -> bool {
     let tuple = &packet.tuple;
-    let key =
-        Destination::new(packet.counters, &tuple.src, 0).at_port(tuple.protocol, tuple.dst_port);
+    let list = packet.bucket.sources.name(tuple.protocol, tuple.dst_port);
+    let key = Destination::new(packet.counters, &tuple.src, 0).in_list(list);
     longest_prefix(&SOURCES, &key).is_some()
 }
 
@@ -158,7 +160,7 @@ fn find_bucket(first: &Frontend, Packet { tuple, bucket, found, .. }: &mut Packe
     (bucket.owner, bucket.keeps_local) = (page.owners[bucket.index()], page.keeps_local);
     bucket.is_delegated = page.is_delegated;
     (bucket.local_set, bucket.local_ready) = (page.local_set, page.local_ready);
-    (bucket.affinity_seconds, bucket.is_restricted) = (page.affinity_seconds, page.is_restricted);
+    (bucket.affinity_seconds, bucket.sources) = (page.affinity_seconds, page.sources);
     (bucket.asked, bucket.client_is_elsewhere, bucket.is_last_resort) = (false, false, false);
     *found = Found::Bucket;
 }

@@ -13,41 +13,42 @@ use crate::{parse, probe, rewrite};
 
 const UDP: u32 = UdpHdr::LEN as u32;
 
-/// `ttl` is for the packet inside.
-#[inline(never)]
-pub fn send<F: Frame>(frame: F, packet: &mut Packet, peer: &Peer, ttl: u8) -> Verdict {
-    let Some(this) = THIS_NODE.get(0) else { return Verdict::Drop(DropReason::NodeUnreachable) };
-    // The packet's own family where both nodes have it, as older kernels unwrap no other.
-    let ipv6 =
-        if packet.ipv6 { !peer.addresses[1].is_unset() } else { peer.addresses[0].is_unset() };
-    let (src, dst) = (&this.addresses[family(ipv6)], &peer.addresses[family(ipv6)]);
-    if dst.is_unset() {
-        return Verdict::Drop(DropReason::NodeUnreachable);
-    }
-    let overhead = tunnel::overhead(ipv6);
-    // Routers spread flows over their paths by this port.
-    let port = Port::new(0xc000 | mix(packet.tuple.hash(), 1) as u16);
+verified_once! {
+    /// `ttl` is for the packet inside.
+    pub fn send<F: Frame>(frame: F, packet: &mut Packet, peer: &Peer; ttl: u8) -> Verdict {
+        let Some(this) = THIS_NODE.get(0) else { return Verdict::Drop(DropReason::NodeUnreachable) };
+        // The packet's own family where both nodes have it, as older kernels unwrap no other.
+        let ipv6 =
+            if packet.ipv6 { !peer.addresses[1].is_unset() } else { peer.addresses[0].is_unset() };
+        let (src, dst) = (&this.addresses[family(ipv6)], &peer.addresses[family(ipv6)]);
+        if dst.is_unset() {
+            return Verdict::Drop(DropReason::NodeUnreachable);
+        }
+        let overhead = tunnel::overhead(ipv6);
+        // Routers spread flows over their paths by this port.
+        let port = Port::new(0xc000 | mix(packet.tuple.hash(), 1) as u16);
 
-    let mut hop = Hop::default();
-    match hop.recall(frame, [src, dst], port, parse::size_on_the_wire(frame, packet) + overhead) {
-        Route::Found => {}
-        // A relay may be a neighbour that the kernel has had no reason to resolve.
-        Route::Unresolved if peer.link != 0 => {
-            (hop.link, hop.macs) = (peer.link, Macs { dst: peer.mac, src: peer.own_mac });
+        let mut hop = Hop::default();
+        match hop.recall(frame, [src, dst], port, parse::size_on_the_wire(frame, packet) + overhead) {
+            Route::Found => {}
+            // A relay may be a neighbour that the kernel has had no reason to resolve.
+            Route::Unresolved if peer.link != 0 => {
+                (hop.link, hop.macs) = (peer.link, Macs { dst: peer.mac, src: peer.own_mac });
+            }
+            Route::TooBig => {
+                packet.mtu = hop.mtu.saturating_sub(overhead as u16);
+                return Verdict::Drop(DropReason::TooBig);
+            }
+            _ => return Verdict::Drop(DropReason::NodeUnreachable),
         }
-        Route::TooBig => {
-            packet.mtu = hop.mtu.saturating_sub(overhead as u16);
-            return Verdict::Drop(DropReason::TooBig);
+        if !frame.reaches(hop.link) {
+            return Verdict::Pass;
         }
-        _ => return Verdict::Drop(DropReason::NodeUnreachable),
+        packet.out_link = hop.link;
+        let written =
+            rewrite::ttl(frame, packet, ttl).and_then(|()| wrap(frame, packet, this, dst, port));
+        Verdict::Send.once(written.and_then(|()| frame.store(0, hop.macs)))
     }
-    if !frame.reaches(hop.link) {
-        return Verdict::Pass;
-    }
-    packet.out_link = hop.link;
-    let written =
-        rewrite::ttl(frame, packet, ttl).and_then(|()| wrap(frame, packet, this, dst, port));
-    Verdict::Send.once(written.and_then(|()| frame.store(0, hop.macs)))
 }
 
 #[inline(never)]

@@ -10,31 +10,33 @@ use crate::maps::local_pod;
 use crate::packet::{Kind, Packet, Verdict};
 use crate::{deliver, flows, parse};
 
-#[inline(never)]
-pub fn inbound<F: Frame>(frame: F, packet: &mut Packet, public: &Public) -> Verdict {
-    // The pod's address may have gone to another while no agent ran.
-    if local_pod(&public.pod).is_none_or(|pod| pod.link != public.pod_link) {
-        return Verdict::Drop(DropReason::NoEndpoint);
+verified_once! {
+    pub fn inbound<F: Frame>(frame: F, public: &Public) -> Verdict {
+        let Some(packet) = Packet::again() else { return Verdict::Drop(DropReason::NoMemory) };
+        // The pod's address may have gone to another while no agent ran.
+        if local_pod(&{ public.pod }).is_none_or(|pod| pod.link != public.pod_link) {
+            return Verdict::Drop(DropReason::NoEndpoint);
+        }
+        if let Err(reason) = parse::transport(frame, packet) {
+            return Verdict::Drop(reason);
+        }
+        if packet.kind != Kind::Stray
+            && let Some(flow) = flows::find(&packet.tuple)
+            && flow.role == FlowRole::REQUEST
+            && flows::continues(
+                packet,
+                flow,
+                flow.checked == public.pod_link && flow.to.dst.is(&public.pod),
+            )
+        {
+            return deliver::on_flow(packet, flow);
+        }
+        if packet.kind == Kind::Segment {
+            packet.pod = Endpoint::new(public.pod, packet.tuple.dst_port);
+            return deliver::on_new_flow(frame, packet, public.pod_link);
+        }
+        (packet.to, packet.out_link) = (packet.tuple, frame.link());
+        packet.to.dst = public.pod;
+        Verdict::Deliver
     }
-    if let Err(reason) = parse::transport(frame, packet) {
-        return Verdict::Drop(reason);
-    }
-    if packet.kind != Kind::Stray
-        && let Some(flow) = flows::find(&packet.tuple)
-        && flow.role == FlowRole::REQUEST
-        && flows::continues(
-            packet,
-            flow,
-            flow.checked == public.pod_link && flow.to.dst.is(&public.pod),
-        )
-    {
-        return deliver::on_flow(packet, flow);
-    }
-    if packet.kind == Kind::Segment {
-        packet.pod = Endpoint::new(public.pod, packet.tuple.dst_port);
-        return deliver::on_new_flow(frame, packet, public.pod_link);
-    }
-    (packet.to, packet.out_link) = (packet.tuple, frame.link());
-    packet.to.dst = public.pod;
-    Verdict::Deliver
 }

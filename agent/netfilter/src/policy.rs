@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
@@ -10,7 +11,7 @@ use rangemap::RangeInclusiveSet;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
     /// The address of each pod with an identity, and the identity's destinations if it has a list.
-    pub pods: BTreeMap<IpAddr, Option<Addresses>>,
+    pub pods: BTreeMap<IpAddr, Option<Arc<Addresses>>>,
     /// No identity applies to these.
     pub internal: Addresses,
     /// The links on which our programs translate.
@@ -19,7 +20,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn applies(&self, pod: IpAddr, destination: IpAddr) -> bool {
-        let is_listed = |listed: &Option<Addresses>| {
+        let is_listed = |listed: &Option<Arc<Addresses>>| {
             listed.as_ref().is_none_or(|all| all.contains(destination))
         };
         self.pods.get(&pod).is_some_and(is_listed) && !self.internal.contains(destination)

@@ -1,11 +1,12 @@
 //! The maps' sizes. The plain hash maps take memory as they fill, and the others at once.
 
-use lodestone_ebpf::{Traffic, quick};
+use lodestone_ebpf::{MAX_POD_LINKS, Traffic, quick};
+use lodestone_proto::limits::{DEFAULT_MAX_ADDRESSES, DESTINATIONS_OF_AN_IDENTITY, Load};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::Args)]
 pub struct Limits {
     /// The most public addresses in the cluster.
-    #[arg(long, default_value_t = 32_768, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    #[arg(long, default_value_t = DEFAULT_MAX_ADDRESSES, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub max_addresses: u32,
     /// The most established flows to this node's pods.
     #[arg(long, default_value_t = 262_144, value_parser = clap::value_parser!(u32).range(1..=1 << 25))]
@@ -13,19 +14,25 @@ pub struct Limits {
     /// The memory for counters that each CPU has to itself. Further addresses' counters are shared.
     #[arg(skip = 24_000_000_usize)]
     pub own_counter_bytes: usize,
+    /// The room for source ranges and for destinations, in place of what the limits call for.
+    #[arg(skip)]
+    pub networks: Option<u32>,
 }
 
 impl Limits {
-    const PORTS_PER_ADDRESS: u32 = 4;
-
     /// `counting` is the size of the `TRAFFIC` in use, whose counts a smaller one would lose.
     pub(super) fn map_sizes(self, cpus: usize, counting: u32) -> [(&'static str, u32); 18] {
-        let endpoints = (self.max_addresses * 2).max(1 << 16);
-        let networks = (self.max_addresses * 8).max(1 << 18);
-        let ports = (self.max_addresses * Self::PORTS_PER_ADDRESS).max(1 << 12);
+        let most = Load::most(self.max_addresses);
+        let (endpoints, pods) = (most.endpoints as u32, (self.max_addresses * 2).max(1 << 16));
+        // Beside each port's first page: an identity's, and one more for every eight endpoints.
+        let ports = most.ports as u32 + endpoints / 8;
+        // A tree takes no memory until it is filled. A new list is written before the old one goes.
+        let sources = self.networks.unwrap_or(2 * most.source_ranges as u32);
+        let destinations =
+            self.networks.unwrap_or(2 * MAX_POD_LINKS * DESTINATIONS_OF_AN_IDENTITY as u32);
         let own_counters = (self.own_counter_bytes / size_of::<Traffic>() / cpus) as u32;
         [
-            ("ADDRESSES", self.max_addresses + endpoints),
+            ("ADDRESSES", self.max_addresses + pods),
             ("TRAFFIC", own_counters.max(counting).clamp(1, self.max_addresses)),
             ("SHARED_TRAFFIC", self.max_addresses),
             ("COUNTED_FOR", self.max_addresses),
@@ -35,8 +42,8 @@ impl Limits {
             ("SEARCH", ports),
             ("READY", endpoints),
             ("LISTED", endpoints),
-            ("SOURCES", networks),
-            ("DESTINATIONS", networks),
+            ("SOURCES", sources),
+            ("DESTINATIONS", destinations),
             ("BLOCKS", (self.max_addresses / 4).max(1 << 13)),
             ("SHORTCUTS", self.shortcuts()),
             // A flow is an entry for each direction.
@@ -71,7 +78,12 @@ mod tests {
 
     #[test]
     fn own_counters_fit_their_memory_unless_more_are_in_use() {
-        let limits = Limits { max_addresses: 32_768, max_flows: 1, own_counter_bytes: 24_000_000 };
+        let limits = Limits {
+            max_addresses: 32_768,
+            max_flows: 1,
+            own_counter_bytes: 24_000_000,
+            networks: None,
+        };
         let size = |cpus, counting| {
             limits.map_sizes(cpus, counting).into_iter().find(|(name, _)| *name == "TRAFFIC")
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use aya::maps::{HashMap, IterableMap, MapData};
+use aya::maps::{HashMap, IterableMap, MapData, MapError};
 use aya::{Ebpf, Pod};
 
 use super::Fill;
@@ -41,9 +41,17 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
         Ok(())
     }
 
+    pub fn put_all(&mut self, entries: &BTreeMap<K, V>) -> Result<()> {
+        entries.iter().try_for_each(|(key, value)| self.put(*key, *value))
+    }
+
     pub fn remove(&mut self, key: &K) -> Result<()> {
         if self.entries.contains_key(key) {
-            self.map.remove(key).context(self.name)?;
+            let removed = self.map.remove(key);
+            // The runtime's hook removes entries too.
+            if removed.is_err() && !matches!(self.map.get(key, 0), Err(MapError::KeyNotFound)) {
+                removed.context(self.name)?;
+            }
             self.entries.remove(key);
         }
         Ok(())
@@ -60,10 +68,20 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
         keys.filter(|key| !wanted.contains_key(key)).collect()
     }
 
+    /// Removes the [`Self::surplus`].
+    pub fn prune(
+        &mut self,
+        first: K,
+        within: impl Fn(&K) -> bool,
+        wanted: &BTreeMap<K, V>,
+    ) -> Result<()> {
+        self.surplus(first, within, wanted).iter().try_for_each(|key| self.remove(key))
+    }
+
     pub fn replace_all(&mut self, wanted: BTreeMap<K, V>) -> Result<()> {
         let gone: Vec<_> =
             self.entries.keys().filter(|k| !wanted.contains_key(k)).copied().collect();
         gone.iter().try_for_each(|key| self.remove(key))?;
-        wanted.into_iter().try_for_each(|(key, value)| self.put(key, value))
+        self.put_all(&wanted)
     }
 }

@@ -9,6 +9,8 @@ mod limits;
 mod migration;
 mod mirror;
 mod peers;
+mod pod_links;
+mod ports;
 mod sweep;
 mod tables;
 mod tc_chain;
@@ -41,6 +43,7 @@ pub use self::untyped::Untyped;
 pub(crate) use self::walk::{Walk, entries};
 
 const MAPS_PREFIX: &str = "maps-v";
+const QUEUED_NOTES: usize = 1024;
 
 pub const XDP_INGRESS: &str = "xdp_ingress";
 pub const TC_INGRESS: &str = "tc_ingress";
@@ -112,12 +115,12 @@ impl Datapath {
 }
 
 /// What the programs notice.
-pub fn notes(programs: &mut Ebpf) -> Result<mpsc::UnboundedReceiver<Note>> {
-    let (sender, receiver) = mpsc::unbounded_channel();
+pub fn notes(programs: &mut Ebpf) -> Result<mpsc::Receiver<Note>> {
+    let (sender, receiver) = mpsc::channel(QUEUED_NOTES);
     when_readable(take_map::<RingBuf<_>>(programs, "NOTES")?, move |ring| {
         while let Some(item) = ring.next() {
-            // It fails only if the agent is stopping.
-            let _ = bytemuck::try_pod_read_unaligned(&item).map(|note| sender.send(note));
+            // The programs say it again if it lasts.
+            let _ = bytemuck::try_pod_read_unaligned(&item).map(|note| sender.try_send(note));
         }
     })?;
     Ok(receiver)

@@ -1,19 +1,19 @@
-//! Writing plans to the maps, in an order that is right for a packet at every step.
+//! Writing plans to the maps, in an order that is right for a packet at every step. What cannot be
+//! written whole is closed, and the failure is returned for the address or the pod that it is about.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use bytemuck::Zeroable;
 use ipnet::IpNet;
-use lodestone_ebpf::{
-    Blocks, Destination, Endpoint, Exit, FrontendKey, Ip, Pod, PodLink, Public, SearchPage, Tuple,
-};
+use lodestone_ebpf::{Blocks, Exit, Ip, Pod, Public};
 
 use super::addresses::Addresses;
-use super::frontends::Frontends;
 use super::mirror::Mirror;
 use super::peers::Peers;
+use super::pod_links::PodLinks;
+use super::ports::Ports;
 use super::{Counters, Fill};
 use crate::plan::slots::Slots;
 use crate::plan::{pods, ports};
@@ -24,18 +24,10 @@ pub struct Tables {
     addresses: Addresses,
     traffic: Counters,
     counter_slots: Slots<Ip>,
-
-    pub(crate) frontends: Frontends,
-    pub(crate) search: Mirror<FrontendKey, SearchPage>,
-    pub(crate) ready: Mirror<FrontendKey, Endpoint>,
-    sources: Mirror<Destination, u8>,
-    listed: Mirror<Tuple, u8>,
-    /// How many entries of `listed` name each pod.
-    listings: HashMap<Ip, usize>,
-
+    pub(crate) ports: Ports,
     blocks: Mirror<Ip, Blocks>,
-    pod_links: Mirror<u32, PodLink>,
-    destinations: Mirror<Destination, u8>,
+
+    pod_links: PodLinks,
     pods: pods::Entries,
     /// Rises when `pods` or the internal networks change.
     pub(crate) pods_revision: u64,
@@ -43,55 +35,38 @@ pub struct Tables {
 
 impl Tables {
     pub(super) fn adopt(programs: &mut Ebpf, traffic: Counters) -> Result<Self> {
-        let addresses = Addresses::adopt(programs)?;
+        let (addresses, pod_links) = (Addresses::adopt(programs)?, PodLinks::adopt(programs)?);
         let entries = || addresses.entries().iter();
         let counters =
             entries().filter_map(|(ip, address)| Some((*ip, address.public()?.counters)));
-
-        let listed = Mirror::<Tuple, u8>::adopt(programs, "LISTED")?;
-        let mut listings = HashMap::new();
-        listed.entries().keys().for_each(|key| *listings.entry(key.dst).or_default() += 1);
-
-        let pod_links = Mirror::adopt(programs, "POD_LINKS")?;
-        let destinations = Mirror::<Destination, u8>::adopt(programs, "DESTINATIONS")?;
-        let mut pods = pods::Entries {
+        let pods = pods::Entries {
             pods: entries().filter_map(|(ip, address)| Some((*ip, *address.pod()?))).collect(),
-            links: pod_links.entries().clone(),
-            destinations: destinations.entries().clone(),
+            links: pod_links.links.entries().clone(),
+            lists: pod_links.read_lists(),
         };
-        pods.destinations.retain(|key, _| key.link != 0);
+        let mut ports = Ports::adopt(programs, |ip| addresses.public(ip))?;
+        // The runtime's hook has given these addresses to other pods.
+        let reused = Vec::from_iter(ports.pods().filter(|ip| !pods.pods.contains_key(ip)).copied());
+        reused.into_iter().try_for_each(|ip| ports.unlist_pod(ip).map(drop))?;
 
         Ok(Self {
             peers: Peers::adopt(programs)?,
             counter_slots: Slots::new(0..traffic.room(), counters.collect()),
-            frontends: Frontends::adopt(programs, |ip| addresses.public(ip))?,
+            blocks: Mirror::adopt(programs, "BLOCKS")?,
             addresses,
             traffic,
-            search: Mirror::adopt(programs, "SEARCH")?,
-            ready: Mirror::adopt(programs, "READY")?,
-            sources: Mirror::adopt(programs, "SOURCES")?,
-            listed,
-            listings,
-            blocks: Mirror::adopt(programs, "BLOCKS")?,
+            ports,
             pod_links,
-            destinations,
             pods,
             pods_revision: 0,
         })
     }
 
     pub(crate) fn fill(&self) -> Vec<Fill> {
-        vec![
-            Fill::of_addresses("TRAFFIC", self.counter_slots.in_use(), self.traffic.room()),
-            self.addresses.fill(),
-            self.frontends.pages().fill(),
-            self.search.fill(),
-            self.ready.fill(),
-            self.listed.fill(),
-            self.sources.fill(),
-            self.destinations.fill(),
-            self.blocks.fill(),
-        ]
+        let traffic =
+            Fill::of_addresses("TRAFFIC", self.counter_slots.in_use(), self.traffic.room());
+        let others = [traffic, self.addresses.fill(), self.pod_links.fill(), self.blocks.fill()];
+        others.into_iter().chain(self.ports.fill()).collect()
     }
 
     pub(crate) fn public_addresses(&self) -> impl Iterator<Item = Ip> {
@@ -122,15 +97,18 @@ impl Tables {
         ports: &ports::Entries,
         blocks: Option<Blocks>,
     ) -> Result<()> {
-        // Written even if a port did not fit: the rest are served, and the slot is on record.
-        let ports = self.write_ports(ip, Some(&entry), ports);
+        let ports = self.write_ports(ip, &entry, ports);
+        if ports.is_err() {
+            // What is left could be a port without its source ranges, and takes others' room.
+            self.write_ports(ip, &entry, &ports::Entries::default())?;
+        }
         self.addresses.put(ip, entry.into())?;
         // After the ports, so that the answers to a new block find their way here.
-        blocks.map_or(Ok(()), |blocks| self.blocks.put(ip, blocks))?;
-        if blocks.is_none() {
-            self.blocks.remove(&ip)?;
+        match blocks {
+            Some(blocks) => self.blocks.put(ip, blocks)?,
+            None => self.blocks.remove(&ip)?,
         }
-        ports
+        ports.context("its ports are closed")
     }
 
     pub(crate) fn set_attracted(&mut self, ip: Ip, link: Option<u32>) -> Result<()> {
@@ -140,7 +118,8 @@ impl Tables {
 
     pub(crate) fn remove_address(&mut self, ip: Ip) -> Result<()> {
         self.blocks.remove(&ip)?;
-        self.write_ports(ip, None, &ports::Entries::default())?;
+        let counters = self.counters_of(&ip).unwrap_or(u32::MAX);
+        self.write_ports(ip, &Public { counters, ..Public::zeroed() }, &ports::Entries::default())?;
         if self.addresses.public(&ip).is_some() {
             self.addresses.remove(&ip)?;
         }
@@ -148,50 +127,27 @@ impl Tables {
         self.write_pod(ip)
     }
 
-    fn write_ports(&mut self, ip: Ip, of: Option<&Public>, entries: &ports::Entries) -> Result<()> {
+    fn write_ports(&mut self, ip: Ip, of: &Public, entries: &ports::Entries) -> Result<()> {
+        let mut gone = BTreeSet::new();
         // Before the frontends change, or a flow could find a departed pod still listed.
-        let first = FrontendKey::of_blocks(ip);
-        let first_listing = Tuple::listing(&first, Endpoint::zeroed());
-        for key in self.listed.surplus(first_listing, |key| key.src == ip, &entries.listed) {
-            self.listed.remove(&key)?;
-            self.count_listing(key.dst, -1)?;
-        }
-        for (key, value) in &entries.listed {
-            if self.listed.entries().contains_key(key) {
-                self.listed.put(*key, *value)?;
-                // The CNI plugin removes it when an address is reused.
-                self.write_pod(key.dst)?;
-            } else {
-                self.listed.put(*key, *value)?;
-                self.count_listing(key.dst, 1)?;
-            }
-        }
-
-        entries.sources.iter().try_for_each(|(key, value)| self.sources.put(*key, *value))?;
-        entries.ready.iter().try_for_each(|(key, pod)| self.ready.put(*key, *pod))?;
-        entries.search.iter().try_for_each(|(key, page)| self.search.put(*key, *page))?;
-        // The first page says how many there are, so it goes last.
-        entries
-            .frontends
-            .iter()
-            .rev()
-            .try_for_each(|(key, page)| self.frontends.put(*key, *page, of))?;
-
-        if let Some(counters) = self.counters_of(&ip) {
-            let first = Destination { link: counters, ..Destination::zeroed() };
-            let stale = self.sources.surplus(first, |key| key.link == counters, &entries.sources);
-            stale.iter().try_for_each(|key| self.sources.remove(key))?;
-        }
-        let stale = self.frontends.pages().surplus(first, |key| key.ip == ip, &entries.frontends);
-        stale.iter().try_for_each(|key| self.frontends.remove(key))?;
-        prune(&mut self.search, first, &entries.search)?;
-        prune(&mut self.ready, first, &entries.ready)
+        let written = self.ports.list(ip, &entries.listed, &mut gone).and_then(|()| {
+            let pods = BTreeSet::from_iter(entries.listed.keys().map(|key| key.dst));
+            pods.into_iter().try_for_each(|pod| self.write_pod(pod))?;
+            self.ports.write(ip, of, entries)
+        });
+        gone.into_iter().try_for_each(|pod| self.write_pod(pod)).and(written)
     }
 
-    fn count_listing(&mut self, pod: Ip, change: isize) -> Result<()> {
-        let count = self.listings.remove(&pod).unwrap_or(0).saturating_add_signed(change);
-        self.listings.extend((count > 0).then_some((pod, count)));
-        self.write_pod(pod)
+    /// The link that an endpoint's pod was last known to have, or 0.
+    pub(crate) fn link_of_endpoint(&self, pod: &Ip) -> Option<u32> {
+        let link = || self.addresses.entries().get(pod)?.pod().map(|pod| pod.link);
+        self.ports.has_pod(pod).then(link)?
+    }
+
+    /// Stops all delivery to an endpoint, and returns the addresses that it was behind.
+    pub(crate) fn unlist(&mut self, pod: Ip) -> Result<BTreeSet<Ip>> {
+        let addresses = self.ports.unlist_pod(pod)?;
+        self.write_pod(pod).map(|()| addresses)
     }
 
     /// A pod is in the map while it is an endpoint or has an identity.
@@ -200,7 +156,7 @@ impl Tables {
         if self.addresses.public(&ip).is_some() {
             // A public address stays one, whatever an EndpointSlice says.
             Ok(())
-        } else if pod.exit != Exit::USUAL || self.listings.contains_key(&ip) {
+        } else if pod.exit != Exit::USUAL || self.ports.has_pod(&ip) {
             self.addresses.put(ip, pod.into())
         } else {
             self.addresses.remove(&ip)
@@ -211,48 +167,48 @@ impl Tables {
         &self.pods
     }
 
-    pub(crate) fn put_pods(&mut self, entries: pods::Entries) -> Result<()> {
-        if entries == self.pods {
-            return Ok(());
-        }
-        let before = std::mem::replace(&mut self.pods, entries.clone());
-        self.pods_revision += 1;
-        // A link's entry starts the translation of its packets, so it is the last to come and first to go.
-        let released = before.links.keys().filter(|link| !entries.links.contains_key(link));
-        let mut write = || {
-            released.clone().try_for_each(|link| self.pod_links.remove(link))?;
-            before.pods.keys().chain(entries.pods.keys()).try_for_each(|ip| self.write_pod(*ip))?;
-            entries
-                .destinations
-                .iter()
-                .try_for_each(|(key, applies)| self.destinations.put(*key, *applies))?;
-            entries.links.iter().try_for_each(|(link, pod)| self.pod_links.put(*link, *pod))?;
-            let mut stale =
-                before.destinations.keys().filter(|key| !entries.destinations.contains_key(key));
-            stale.try_for_each(|key| self.destinations.remove(key))
+    /// Returns the failures, by the pod's link. Those of pods that have gone are under 0.
+    pub(crate) fn put_pods(&mut self, mut wanted: pods::Entries) -> BTreeMap<u32, String> {
+        let mut failures = BTreeMap::new();
+        let mut note = |link, result: Result<()>| {
+            failures.extend(result.err().map(|error| (link, format!("{error:#}"))));
         };
-        // So that the next attempt starts over.
-        write().inspect_err(|_| self.pods = before.clone())
+        let before = std::mem::take(&mut self.pods);
+        for (name, list) in wanted.lists.clone() {
+            if !before.lists.contains_key(&name)
+                && let Err(error) = self.pod_links.add_list(name, &list)
+            {
+                for link in wanted.drop_list(name) {
+                    note(link, Err(anyhow::anyhow!("its destinations are ignored: {error:#}")));
+                }
+            }
+        }
+        self.pods = wanted.clone();
+        self.pods_revision += u64::from(wanted != before);
+
+        // A link's entry starts the translation of its packets, so it is the last to come and first to go.
+        let written = Vec::from_iter(self.pod_links.links.entries().keys().copied());
+        for link in written.iter().filter(|link| !wanted.links.contains_key(link)) {
+            note(0, self.pod_links.links.remove(link));
+        }
+        for ip in before.pods.keys().chain(wanted.pods.keys()) {
+            note(wanted.pods.get(ip).map_or(0, |pod| pod.link), self.write_pod(*ip));
+        }
+        for (link, pod) in &wanted.links {
+            note(*link, self.pod_links.links.put(*link, *pod));
+        }
+        for name in before.lists.keys().filter(|name| !wanted.lists.contains_key(name)) {
+            note(0, self.pod_links.remove_list(*name));
+        }
+        failures
     }
 
-    pub(crate) fn internal_networks(&self) -> impl Iterator<Item = &Destination> {
-        self.destinations.entries().keys().take_while(|key| key.link == 0)
+    pub(crate) fn internal_networks(&self) -> impl Iterator<Item = IpNet> {
+        self.pod_links.internal_networks()
     }
 
     pub(crate) fn put_internal_networks(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
         self.pods_revision += 1;
-        let wanted: BTreeSet<_> = networks.iter().map(|network| pods::key(0, network)).collect();
-        wanted.iter().try_for_each(|key| self.destinations.put(*key, 0))?;
-        let stale: Vec<_> =
-            self.internal_networks().filter(|key| !wanted.contains(key)).copied().collect();
-        stale.iter().try_for_each(|key| self.destinations.remove(key))
+        self.pod_links.put_internal_networks(networks)
     }
-}
-
-fn prune<V: aya::Pod + PartialEq>(
-    map: &mut Mirror<FrontendKey, V>,
-    first: FrontendKey,
-    wanted: &BTreeMap<FrontendKey, V>,
-) -> Result<()> {
-    map.surplus(first, |key| key.ip == first.ip, wanted).iter().try_for_each(|key| map.remove(key))
 }

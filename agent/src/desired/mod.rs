@@ -1,15 +1,18 @@
 //! What the controller wants, parsed, and what each update changes.
 
+mod destinations;
 mod parse;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lodestone_cni::guard::Selector;
-use lodestone_ebpf::{Endpoint, Ip, Port, ProbeKey, Protocol};
+use lodestone_ebpf::{Endpoint, Ip, Port, ProbeKey, Protocol, SourceList};
 use lodestone_proto::agent as wire;
 
+pub use self::destinations::Destinations;
 use crate::host::Host;
 
 #[derive(Default)]
@@ -55,8 +58,9 @@ pub struct ServicePort {
     pub local: bool,
     pub is_delegated: bool,
     pub affinity_seconds: u32,
-    /// `None` if anyone may call.
-    pub source_ranges: Option<Vec<IpNet>>,
+    pub sources: SourceList,
+    /// Empty if another port has them.
+    pub source_ranges: Vec<IpNet>,
 }
 
 #[derive(PartialEq)]
@@ -64,21 +68,16 @@ pub struct Backend {
     pub endpoint: Endpoint,
     pub node: String,
     pub ready: bool,
+    /// Its [`pod_digest`](lodestone_proto::pod_digest), or 0.
+    pub pod: u64,
 }
 
 #[derive(PartialEq)]
 pub struct Pod {
     pub mode: wire::pod::Mode,
     pub leaves_as: Vec<Ip>,
-    pub destinations: Destinations,
-}
-
-/// Where an identity applies.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Destinations {
-    /// Empty: everywhere.
-    pub included: Vec<IpNet>,
-    pub excluded: Vec<IpNet>,
+    /// `None` if the identity applies everywhere.
+    pub destinations: Option<Arc<Destinations>>,
 }
 
 #[derive(Default)]
@@ -94,6 +93,11 @@ pub struct Changes {
 impl Address {
     pub fn is_attached(&self) -> bool {
         self.l2.is_some() || self.routed.is_some()
+    }
+
+    pub fn is_announced(&self) -> bool {
+        self.l2.as_ref().is_some_and(|l2| !l2.holder.is_empty())
+            || self.routed.as_ref().is_some_and(|routed| routed.announce)
     }
 
     /// Whether the CNI serves all of it.
@@ -132,7 +136,8 @@ impl Desired {
         merge(&mut self.addresses, addresses, removed, whole, &mut changes.addresses);
 
         let pods = update.pods.iter().filter(|pod| pod.node == this_node);
-        let pods = pods.map(|pod| (pod.uid.clone(), Ok(parse::pod(pod))));
+        let mut lists = BTreeMap::new();
+        let pods = pods.map(|pod| (pod.uid.clone(), Ok(parse::pod(pod, &mut lists))));
         merge(&mut self.pods, pods, update.removed_pods, whole, &mut changes.pods);
 
         let networks = |texts: &[String]| -> Vec<_> {

@@ -1,11 +1,13 @@
 //! From the wire's text to our types.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use lodestone_cni::guard::{Requirement, Selector};
-use lodestone_ebpf::{Endpoint, Ip, Mac, Port, Protocol};
+use lodestone_ebpf::{Endpoint, Ip, Mac, Port, Protocol, SourceList};
 use lodestone_proto::agent as wire;
 use macaddr::MacAddr6;
 
@@ -53,13 +55,13 @@ pub fn node(node: &wire::Node) -> Result<Node> {
 
 pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
     let backend = |endpoint: wire::Endpoint| {
-        let pod = ip(&endpoint.ip)?;
-        ensure!(pod.is_v4() == public.is_v4(), "endpoint {pod:?} is of the other family");
-        let wire::Endpoint { node, ready, external, port: number, .. } = endpoint;
-        let mut endpoint = Endpoint::new(pod, port(number)?);
+        let own = ip(&endpoint.ip)?;
+        ensure!(own.is_v4() == public.is_v4(), "endpoint {own:?} is of the other family");
+        let wire::Endpoint { node, ready, external, port: number, pod, .. } = endpoint;
+        let mut endpoint = Endpoint::new(own, port(number)?);
         endpoint.is_external = external.into();
         let holder = entry.l2.as_ref().filter(|_| external).map(|l2| l2.holder.clone());
-        Ok(Backend { endpoint, node: holder.unwrap_or(node), ready })
+        Ok(Backend { endpoint, node: holder.unwrap_or(node), ready, pod })
     };
     let ports = entry.ports.into_iter().map(|entry| {
         Ok(ServicePort {
@@ -68,7 +70,11 @@ pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
             local: entry.local,
             is_delegated: entry.delegated,
             affinity_seconds: entry.affinity_seconds,
-            source_ranges: entry.restricted.then(|| networks(&entry.source_ranges)).transpose()?,
+            sources: match entry.restricted {
+                true => SourceList(entry.source_list.try_into()?).max(SourceList::OWN),
+                false => SourceList::ANYONE,
+            },
+            source_ranges: networks(&entry.source_ranges)?,
             backends: entry.endpoints.into_iter().map(backend).collect::<Result<_>>()?,
         })
     });
@@ -94,13 +100,18 @@ pub fn selectors(entry: wire::Selectors) -> (String, Vec<Selector>) {
     (entry.namespace, entry.selectors.into_iter().map(selector).collect())
 }
 
+/// The lists of one update, by their text.
+type Lists<'a> = BTreeMap<[&'a [String]; 2], Arc<Destinations>>;
+
 /// A pod whose entry makes no sense is blocked, since leaving it out would let it leak.
-pub fn pod(pod: &wire::Pod) -> Pod {
-    let parse = || {
-        let (included, excluded) =
-            (networks(&pod.destinations)?, networks(&pod.excluded_destinations)?);
+pub fn pod<'a>(pod: &'a wire::Pod, lists: &mut Lists<'a>) -> Pod {
+    let mut parse = || {
         let leaves_as = pod.leaves_as.iter().map(|text| ip(text)).collect::<Result<_>>()?;
-        Ok((leaves_as, Destinations { included, excluded }))
+        let text @ [included, excluded] = [&pod.destinations[..], &pod.excluded_destinations];
+        if !lists.contains_key(&text) && text.iter().any(|list| !list.is_empty()) {
+            lists.insert(text, Destinations::new(networks(included)?, &networks(excluded)?).into());
+        }
+        Ok((leaves_as, lists.get(&text).cloned()))
     };
     let (leaves_as, destinations) = parse().inspect_err(refuse).unwrap_or_default();
     Pod { mode: pod.mode(), leaves_as, destinations }

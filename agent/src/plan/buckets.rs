@@ -27,7 +27,7 @@ impl NodeId {
 }
 
 /// A node that has endpoints, and how many of them are ready.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Member {
     pub id: NodeId,
     pub ready: usize,

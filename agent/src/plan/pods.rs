@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use bytemuck::Zeroable;
 use ipnet::IpNet;
 use lodestone_ebpf::{Destination, Exit, Ip, Pod, PodLink};
-use lodestone_netfilter::{Addresses, Policy};
+use lodestone_netfilter::Policy;
 use lodestone_proto::agent::pod::Mode;
 
 use super::{Sandboxes, World};
@@ -21,10 +21,44 @@ pub struct Entries {
     /// Every pod's addresses. Only some of them need be in the maps.
     pub pods: BTreeMap<Ip, Pod>,
     pub links: BTreeMap<u32, PodLink>,
-    pub destinations: BTreeMap<Destination, u8>,
+    pub lists: Lists,
 }
 
-fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, Pod> {
+/// By [`PodLink::destinations`].
+pub type Lists = BTreeMap<u32, Arc<Destinations>>;
+
+impl Entries {
+    /// Has the identities with this list apply everywhere, and returns their pods' links.
+    pub fn drop_list(&mut self, name: u32) -> Vec<u32> {
+        self.lists.remove(&name);
+        let users = self.links.iter_mut().filter(|(link, pod)| pod.destinations(**link) == name);
+        let widen = |(link, pod): (&u32, &mut PodLink)| {
+            *pod = everywhere(pod);
+            *link
+        };
+        users.map(widen).collect()
+    }
+
+    /// A list is never changed under its number, so that a link moves to a new one in one write.
+    fn number(&mut self, list: &Arc<Destinations>, before: &Lists) -> u16 {
+        let name = PodLink::list_name;
+        let mut known = self.lists.range(name(1)..).chain(before.range(name(1)..));
+        let same =
+            known.find(|(_, other)| *other == list).map(|(found, _)| (found - name(0)) as u16);
+        let is_free = |number: &u16| {
+            !self.lists.contains_key(&name(*number)) && !before.contains_key(&name(*number))
+        };
+        let number = same.or_else(|| (1..u16::MAX).find(is_free)).unwrap_or(u16::MAX);
+        self.lists.insert(name(number), list.clone());
+        number
+    }
+}
+
+fn everywhere(pod: &PodLink) -> PodLink {
+    PodLink { has_destinations: 0, applies_by_default: 1, list: 0, ..*pod }
+}
+
+pub fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, Pod> {
     // If two have one address, the later link's is the live one.
     let pods = sandboxes.iter().flat_map(|(link, sandbox)| {
         let pod = Pod::ordinary(*link, sandbox.routed_on);
@@ -45,7 +79,8 @@ pub fn carried_over(
         let has_them = sandbox.has_other_programs.into();
         entries.links.entry(*link).and_modify(|pod| pod.has_other_programs = has_them);
     }
-    entries.destinations.retain(|key, _| exists(key.link));
+    let used = BTreeSet::from_iter(entries.links.iter().map(|(link, pod)| pod.destinations(*link)));
+    entries.lists.retain(|name, _| used.contains(name));
     entries.pods.retain(|_, pod| entries.links.contains_key(&pod.link));
     for (ip, pod) in ordinary(sandboxes) {
         if entries.pods.get(&ip).is_none_or(|kept| kept.link < pod.link) {
@@ -60,30 +95,24 @@ pub fn carried_over(
 pub fn plan(
     world: &World,
     withheld: &BTreeMap<u32, PodLink>,
+    written: &Lists,
     counters: impl Fn(&Ip) -> Option<u32>,
 ) -> Entries {
     let mut entries = Entries { pods: ordinary(world.sandboxes), ..Entries::default() };
-    for (link, before) in withheld {
-        entries
-            .links
-            .insert(*link, PodLink { has_destinations: 0, applies_by_default: 1, ..*before });
-    }
+    entries.links.extend(withheld.iter().map(|(link, before)| (*link, everywhere(before))));
     for (link, sandbox) in world.sandboxes {
         let Some(pod) = world.desired.pods.get(&sandbox.pod.uid) else { continue };
         let own = |v4| sandbox.pod.addresses.iter().find(|ip| ip.is_ipv4() == v4).copied();
-        let Destinations { included, excluded } = &pod.destinations;
+        let list = pod.destinations.as_ref();
         let pod_link = PodLink {
             addresses: [true, false].map(|v4| own(v4).map(Ip::from).unwrap_or_default()),
             is_gateway: (pod.mode == Mode::Gateway).into(),
             has_other_programs: sandbox.has_other_programs.into(),
-            has_destinations: (!included.is_empty() || !excluded.is_empty()).into(),
-            applies_by_default: included.is_empty().into(),
+            has_destinations: list.is_some().into(),
+            applies_by_default: list.is_none_or(|list| list.applies_by_default).into(),
+            list: list.map_or(0, |list| entries.number(list, written)),
         };
         entries.links.insert(*link, pod_link);
-        // The longest prefix decides in the tree, but an exclusion must win whatever its length.
-        let included = included.iter().filter(|net| !excluded.iter().any(|e| e.contains(*net)));
-        entries.destinations.extend(included.map(|network| (key(*link, network), 1)));
-        entries.destinations.extend(excluded.iter().map(|network| (key(*link, network), 0)));
     }
     for (ip, entry) in
         entries.pods.iter_mut().filter(|(_, pod)| entries.links.contains_key(&pod.link))
@@ -121,31 +150,20 @@ pub fn internal(
     IpNet::aggregate(&all.collect()).into_iter().collect()
 }
 
-/// What netfilter must do for the maps as they are. `internal` are the keys of those networks.
-pub fn netfilter<'a>(
+/// What netfilter must do for the maps as they are.
+pub fn netfilter(
     entries: &Entries,
-    internal: impl Iterator<Item = &'a Destination>,
+    internal: impl Iterator<Item = IpNet>,
     uplinks: BTreeSet<u32>,
 ) -> Policy {
-    let listed = |link: u32, pod: &PodLink| {
-        let first = Destination { link, ..Destination::zeroed() };
-        let keys = entries.destinations.range(first..).take_while(|(key, _)| key.link == link);
-        let mut networks: Vec<_> = keys.map(|(key, applies)| (network(key), *applies)).collect();
-        // The longest prefix decides.
-        networks.sort_by_key(|(network, _)| network.prefix_len());
-        let mut listed =
-            if pod.applies_by_default == 0 { Addresses::default() } else { Addresses::all() };
-        networks.into_iter().for_each(|(network, applies)| listed.set(network, applies != 0));
-        listed
-    };
     let pods = entries.pods.iter().filter_map(|(ip, pod)| {
-        let link = entries.links.get(&pod.link)?;
-        Some(((*ip).into(), (link.has_destinations != 0).then(|| listed(pod.link, link))))
+        let list = entries.lists.get(&entries.links.get(&pod.link)?.destinations(pod.link));
+        Some(((*ip).into(), list.map(|list| list.addresses.clone())))
     });
-    Policy { pods: pods.collect(), internal: internal.map(network).collect(), uplinks }
+    Policy { pods: pods.collect(), internal: internal.collect(), uplinks }
 }
 
-fn network(key: &Destination) -> IpNet {
+pub fn network(key: &Destination) -> IpNet {
     let host = IpNet::from(IpAddr::from(key.address()));
     IpNet::new_assert(host.addr(), host.prefix_len() - key.host_bits())
 }

@@ -20,26 +20,55 @@ pub struct Entries {
     pub ready: BTreeMap<FrontendKey, Endpoint>,
     pub listed: BTreeMap<Tuple, u8>,
     pub sources: BTreeMap<Destination, u8>,
+    /// An endpoint is left out, as another pod has its address.
+    pub lacks_a_pod: bool,
+}
+
+/// What the maps hold now.
+pub struct Written<'a> {
+    pub frontends: &'a BTreeMap<FrontendKey, Frontend>,
+    pub search: &'a BTreeMap<FrontendKey, SearchPage>,
+    pub ready: &'a BTreeMap<FrontendKey, Endpoint>,
 }
 
 pub struct Planner<'a> {
     pub world: &'a World<'a>,
-    /// What the maps hold now.
-    pub frontends: &'a BTreeMap<FrontendKey, Frontend>,
-    pub search: &'a BTreeMap<FrontendKey, SearchPage>,
-    pub ready: &'a BTreeMap<FrontendKey, Endpoint>,
+    pub written: Written<'a>,
+    /// The [`pod_digest`](lodestone_proto::pod_digest) of the pod that has each local address.
+    pub owners: &'a BTreeMap<Ip, u64>,
     pub now: Tick,
+}
+
+/// The buckets of one set of nodes. Most ports of an address have the same.
+struct Buckets {
+    owners: Vec<NodeSlot>,
+    /// Empty if there is no other node to ask.
+    to_ask: Vec<[NodeSlot; 2]>,
+    lost_to_ask: [NodeSlot; 2],
+}
+
+impl Buckets {
+    fn new(members: &[Member], slots: &[NodeSlot], asker: NodeId) -> Self {
+        let slot = |member: Option<usize>| member.map_or(NodeSlot::NONE, |index| slots[index]);
+        let to_ask = |bucket, lost| buckets::to_ask(members, bucket, asker, lost).map(slot);
+        let mut owners = Vec::from_iter(buckets::owners(members).into_iter().map(|at| slots[at]));
+        owners.resize(owners.len().max(BUCKETS_PER_PAGE), NodeSlot::NONE);
+        // Also with no endpoint here: other nodes may hear of one before this one does.
+        let searched = if members.len() > 1 { owners.len() } else { 0 };
+        let lists = (0..searched).map(|bucket| to_ask(bucket, false)).collect();
+        Self { owners, to_ask: lists, lost_to_ask: to_ask(0, true) }
+    }
 }
 
 impl Planner<'_> {
     pub fn entries(&self, ip: Ip, address: &Address, counters: u32) -> Entries {
-        let mut entries = Entries::default();
+        let (mut entries, mut known) = (Entries::default(), BTreeMap::new());
         for port in &address.ports {
-            self.add_port(&mut entries, FrontendKey::new(ip, port.port, port.protocol), port);
-            let allowed = port.source_ranges.iter().flatten();
-            let key =
-                |network| super::pods::key(counters, network).at_port(port.protocol, port.port);
-            entries.sources.extend(allowed.map(|network| (key(network), 1)));
+            let key = FrontendKey::new(ip, port.port, port.protocol);
+            self.add_port(&mut entries, key, port, &mut known);
+            let list = port.sources.name(port.protocol, port.port);
+            let key = |network| super::pods::key(counters, network).in_list(list);
+            entries.sources.extend(port.source_ranges.iter().map(|network| (key(network), 1)));
         }
         if !address.grants.is_empty() {
             let mut page = Frontend::zeroed();
@@ -52,11 +81,23 @@ impl Planner<'_> {
         entries
     }
 
-    fn add_port(&self, entries: &mut Entries, key: FrontendKey, port: &ServicePort) {
+    fn add_port(
+        &self,
+        entries: &mut Entries,
+        key: FrontendKey,
+        port: &ServicePort,
+        known: &mut BTreeMap<Vec<Member>, Buckets>,
+    ) {
         // A pod may be listed twice while EndpointSlices are rebalanced.
         let mut by_node = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
         for backend in &port.backends {
             let Some(slot) = self.world.slot_of(&backend.node) else { continue };
+            let owner =
+                self.owners.get(&backend.endpoint.ip).filter(|_| slot == NodeSlot::THIS_NODE);
+            if backend.pod != 0 && owner.is_some_and(|owner| *owner != backend.pod) {
+                entries.lacks_a_pod = true;
+                continue;
+            }
             let (listed, ready) = by_node.entry((slot, &backend.node)).or_default();
             listed.insert(backend.endpoint);
             ready.extend(backend.ready.then_some(backend.endpoint));
@@ -67,12 +108,13 @@ impl Planner<'_> {
             ready: ready.len(),
             lost: is_lost(self.world.life_of(node)),
         });
-        let (members, asker): (Vec<_>, _) = (members.collect(), NodeId::of(self.world.node));
+        let buckets = known.entry(members.collect()).or_insert_with_key(|members| {
+            Buckets::new(members, &slots, NodeId::of(self.world.node))
+        });
         // A node that is only briefly lost keeps its connections, as no other takes them for its
         // own. A new flow must not vanish in a search, though.
         let ask_lost = port.protocol != Protocol::UDP && port.affinity_seconds == 0;
-        let owners = buckets::owners(&members);
-        let pages = (owners.len() / BUCKETS_PER_PAGE).max(1);
+        let pages = buckets.owners.as_chunks::<BUCKETS_PER_PAGE>().0;
 
         let this_node = slots.iter().position(|slot| *slot == NodeSlot::THIS_NODE);
         let (listed, ready) =
@@ -82,31 +124,25 @@ impl Planner<'_> {
         );
         entries.ready.extend((0..).zip(&ready).map(|(index, pod)| (key.at(index), *pod)));
         let last_resort =
-            self.ready.get(&key).filter(|pod| ready.is_empty() && listed.contains(pod));
+            self.written.ready.get(&key).filter(|pod| ready.is_empty() && listed.contains(pod));
         entries.ready.extend(last_resort.map(|pod| (key, *pod)));
 
-        let slot = |member: Option<usize>| member.map_or(NodeSlot::NONE, |index| slots[index]);
-        for page in 0..pages {
-            let bucket = |index| page * BUCKETS_PER_PAGE + index;
+        for (page, owners) in pages.iter().enumerate() {
             let frontend = Frontend {
-                page_mask: pages as u32 - 1,
+                page_mask: pages.len() as u32 - 1,
                 local_set: hash_of(&listed),
                 local_ready: ready.len() as u32,
                 affinity_seconds: port.affinity_seconds,
                 keeps_local: port.local.into(),
                 is_delegated: port.is_delegated.into(),
-                is_restricted: port.source_ranges.is_some().into(),
-                owners: std::array::from_fn(|index| slot(owners.get(bucket(index)).copied())),
+                sources: port.sources,
+                owners: *owners,
             };
             let key = key.at(page as u32);
-            // Also with no endpoint here: other nodes may hear of one before this one does.
-            if members.len() > 1 {
-                let to_ask =
-                    |bucket, lost| buckets::to_ask(&members, bucket, asker, lost).map(slot);
-                let mut page =
-                    self.search_page(key, &frontend, |index| to_ask(bucket(index), false));
+            if let Some(to_ask) = buckets.to_ask.chunks(BUCKETS_PER_PAGE).nth(page) {
+                let mut page = self.search_page(key, &frontend, to_ask);
                 if ask_lost {
-                    let [first, next] = to_ask(0, true);
+                    let [first, next] = buckets.lost_to_ask;
                     page.lost = Hop::new(first, next, false);
                 }
                 entries.search.insert(key, page);
@@ -119,15 +155,15 @@ impl Planner<'_> {
         &self,
         key: FrontendKey,
         frontend: &Frontend,
-        to_ask: impl Fn(usize) -> [NodeSlot; 2],
+        to_ask: &[[NodeSlot; 2]],
     ) -> SearchPage {
-        let first = self.frontends.get(&key.at(0));
+        let first = self.written.frontends.get(&key.at(0));
         let rehashed = first.is_some_and(|first| {
             first.page_mask != frontend.page_mask
                 || (first.affinity_seconds == 0) != (frontend.affinity_seconds == 0)
         });
-        let before = self.frontends.get(&key);
-        let pending = self.search.get(&key).filter(|page| self.now <= page.moved_until);
+        let before = self.written.frontends.get(&key);
+        let pending = self.written.search.get(&key).filter(|page| self.now <= page.moved_until);
 
         let mut moved_until = pending.map_or(Tick(0), |page| page.moved_until);
         let hops = std::array::from_fn(|index| {
@@ -138,7 +174,7 @@ impl Planner<'_> {
                 moved_until = self.now.after(Flow::UDP_IDLE_SECONDS.max(frontend.affinity_seconds));
             }
             let arrived = ours && pending.is_some_and(|page| page.hops[index].moved());
-            let [first, next] = to_ask(index);
+            let [first, next] = to_ask[index];
             Hop::new(first, next, arrives || arrived)
         });
         SearchPage { moved_until, hops, lost: Hop::NOWHERE }

@@ -34,11 +34,7 @@ pub fn listen(state_dir: &Path) -> Result<UnixListener> {
     UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))
 }
 
-pub async fn serve(
-    listener: UnixListener,
-    classifier: Classifier,
-    events: mpsc::UnboundedSender<Event>,
-) {
+pub async fn serve(listener: UnixListener, classifier: Classifier, events: mpsc::Sender<Event>) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
@@ -56,14 +52,14 @@ pub async fn serve(
 async fn answer(
     mut stream: UnixStream,
     classifier: Classifier,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::Sender<Event>,
 ) -> Result<()> {
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
     let Request { attachment: pod, guarded } = serde_json::from_str(&line)?;
 
     let (state, states) = watch::channel(None);
-    events.send(Event::Starting(Admission { pod: pod.clone(), state }))?;
+    events.send(Event::Starting(Admission { pod: pod.clone(), state })).await?;
     let verdict = classifier.classify(&pod).await;
     let answer = decide(verdict, guarded, states).await;
     if let Err(refusal) = &answer {

@@ -101,7 +101,7 @@ pub struct Pods {
     evidence: Evidence,
     exemption: Exemption,
     classifier: Classifier,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::Sender<Event>,
     starting: Vec<Admission>,
     /// The links with our programs, and whether each has one for what enters the pod.
     hooked: BTreeMap<u32, bool>,
@@ -118,7 +118,7 @@ impl Pods {
         options: &Options,
         pin_dir: &Path,
         classifier: Classifier,
-        events: mpsc::UnboundedSender<Event>,
+        events: mpsc::Sender<Event>,
     ) -> Result<Self> {
         let state_dir = options.state_dir.clone();
         let guard = Guard::open(&state_dir)?;
@@ -284,7 +284,7 @@ impl Pods {
             tokio::spawn(async move {
                 if classifier.classify(&pod).await == Some(Verdict::Ordinary) {
                     // It fails only if the agent is stopping.
-                    let _ = events.send(Event::Released(pod.uid));
+                    let _ = events.send(Event::Released(pod.uid)).await;
                 }
             });
         }
@@ -295,7 +295,7 @@ impl Pods {
 fn watch<'a>(
     dirs: impl IntoIterator<Item = &'a Path>,
     event: fn() -> Event,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::Sender<Event>,
 ) -> Result<()> {
     let mut inotify = Inotify::init()?;
     for dir in dirs {
@@ -303,8 +303,9 @@ fn watch<'a>(
         inotify.watches().add(dir, changes).with_context(|| dir.display().to_string())?;
     }
     thread::spawn(move || {
-        while inotify.read_events_blocking(&mut [0; 4096]).is_ok() && events.send(event()).is_ok() {
-        }
+        while inotify.read_events_blocking(&mut [0; 4096]).is_ok()
+            && events.blocking_send(event()).is_ok()
+        {}
     });
     Ok(())
 }

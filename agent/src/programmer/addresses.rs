@@ -25,9 +25,10 @@ pub struct Programmed {
 #[derive(Default)]
 pub(super) struct Records {
     programmed: BTreeMap<Ip, Programmed>,
-    problems: BTreeMap<Ip, String>,
+    pub problems: BTreeMap<Ip, String>,
     taken_over: BTreeSet<Ip>,
-    pub whole_here: BTreeSet<Ip>,
+    /// Those whose entries depend on which pod has which link or address.
+    pub tied_to_pods: BTreeSet<Ip>,
     /// Those that do not leave by the node's own routes.
     pub detoured: BTreeSet<Ip>,
     /// Those with `fastPath` that have a pod here.
@@ -72,10 +73,6 @@ impl Programmer {
         &self.addresses.problems
     }
 
-    pub(crate) fn retry_problems(&mut self) {
-        self.pending.addresses.extend(self.addresses.problems.keys());
-    }
-
     /// The addresses that this node attracts as a standby.
     pub fn taken_over(&self) -> &BTreeSet<Ip> {
         &self.addresses.taken_over
@@ -95,21 +92,21 @@ impl Programmer {
         self.addresses.programmed.get(ip)
     }
 
-    pub(super) fn move_attraction(&mut self) -> Result<Written> {
+    pub(super) fn move_attraction(&mut self) -> Written {
         let (world, mut written) = (world!(self), Vec::new());
         for (ip, address) in &self.desired.addresses {
             let attraction = address::attraction(&world, *ip, address);
             let before = self.addresses.programmed.get(ip);
             if let Some(before) = before.filter(|before| before.attraction != attraction) {
-                self.tables.set_attracted(*ip, attraction.link())?;
-                written.push(
-                    self.addresses.set(*ip, Some(Programmed { attraction, ..before.clone() })),
-                );
-                // For its problems, which only the holder reports.
+                if self.tables.set_attracted(*ip, attraction.link()).is_ok() {
+                    let moved = Programmed { attraction, ..before.clone() };
+                    written.push(self.addresses.set(*ip, Some(moved)));
+                }
+                // For its problems, which only the holder reports, and to try again.
                 self.pending.addresses.insert(*ip);
             }
         }
-        Ok(written)
+        written
     }
 
     pub(super) fn write_pending(&mut self, limit: usize, now: Tick) -> Written {
@@ -127,7 +124,7 @@ impl Programmer {
     }
 
     fn write(&mut self, ip: Ip, now: Tick) -> Result<(Option<Programmed>, Option<String>)> {
-        self.addresses.whole_here.remove(&ip);
+        self.addresses.tied_to_pods.remove(&ip);
         self.addresses.detoured.remove(&ip);
         self.addresses.fast.remove(&ip);
         let address = self.desired.addresses.get(&ip);
@@ -141,7 +138,7 @@ impl Programmer {
         let world = world!(self);
         let mut plan = address::plan(&world, ip, address);
         if plan.entry.node == NodeSlot::THIS_NODE {
-            self.addresses.whole_here.insert(ip);
+            self.addresses.tied_to_pods.insert(ip);
         }
         if plan.entry.relay != NodeSlot::NONE || plan.entry.out_link != 0 {
             self.addresses.detoured.insert(ip);
@@ -151,14 +148,13 @@ impl Programmer {
         }
         plan.entry.counters = self.tables.assign_counters(ip, &address.claim)?;
 
-        let (frontends, search) =
-            (self.tables.frontends.pages().entries(), self.tables.search.entries());
-        let ready = self.tables.ready.entries();
-        let ports = Planner { world: &world, frontends, search, ready, now }.entries(
+        let (written, owners) = (self.tables.ports.written(), &self.pods.owners);
+        let ports = Planner { world: &world, written, owners, now }.entries(
             ip,
             address,
             plan.entry.counters,
         );
+        self.addresses.tied_to_pods.extend(ports.lacks_a_pod.then_some(ip));
         let failure = self.tables.put_address(ip, plan.entry, &ports, plan.blocks).err();
         let programmed = Programmed {
             claim: address.claim.clone(),

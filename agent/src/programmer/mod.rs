@@ -1,4 +1,11 @@
 //! Brings the maps to the desired state, doing work only for what changed.
+//!
+//! ```text
+//! desired ─▶ plan ─▶ tables ─▶ maps
+//!                      └─▶ failures, each kept for the address, pod or node that it is about
+//! ```
+//!
+//! No failure ends the agent or holds up anything else. Each is reported, and tried again.
 
 mod addresses;
 mod nodes;
@@ -10,7 +17,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use ipnet::IpNet;
 use lodestone_ebpf::{Ip, Mac, NodeSlot, Tick};
 use lodestone_proto::agent as wire;
 
@@ -62,10 +68,10 @@ pub struct Programmer {
     /// Those by which peers were last chosen.
     segments: BTreeSet<Segment>,
     peers_changed: bool,
-    internal_networks: BTreeSet<IpNet>,
+    pods: pods::Records,
     internal_is_stale: bool,
-    /// Pods that are known to have lost their identity.
-    released: BTreeSet<String>,
+    /// Why what all addresses need could not be written.
+    failure: Option<String>,
 }
 
 /// A macro, so that the tables can be written while the view is borrowed.
@@ -98,8 +104,8 @@ impl Programmer {
             addresses: addresses::Records::default(),
             segments: BTreeSet::new(),
             peers_changed: false,
-            internal_networks: BTreeSet::new(),
-            released: BTreeSet::new(),
+            pods: pods::Records::default(),
+            failure: None,
             internal_is_stale: true,
         }
     }
@@ -167,16 +173,45 @@ impl Programmer {
         }
     }
 
+    /// What could not be written for the node as a whole, and for the pod on each link.
+    pub fn failures(&self) -> impl Iterator<Item = (Option<u32>, &String)> {
+        let of_pods = self.pods.failures.iter().map(|(link, why)| (Some(*link), why));
+        self.failure.iter().map(|why| (None, why)).chain(of_pods)
+    }
+
+    /// Has all that has failed written again.
+    pub fn retry(&mut self) {
+        self.pending.addresses.extend(self.addresses.problems.keys());
+        self.pods.retry();
+        if self.failure.take().is_some() {
+            self.pending.nodes.insert(self.node.clone());
+        }
+    }
+
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = step(self) {
+            let why = format!("{error:#}");
+            self.failure.get_or_insert_with(|| {
+                tracing::error!("{why}");
+                why
+            });
+        }
+    }
+
     /// Does a bounded amount of work. Call it again until [`Self::is_idle`].
-    pub fn program(&mut self, local: Local, now: Tick) -> Result<Written> {
+    pub fn program(&mut self, local: Local, now: Tick) -> Written {
         let before = mem::replace(&mut self.local, local);
-        self.write_node()?;
+        self.attempt(Self::write_node);
+        if before.sandboxes != self.local.sandboxes {
+            self.attempt(|this| this.follow_sandboxes(before.links.is_empty()));
+        }
         self.internal_is_stale |= before.own_addresses != self.local.own_addresses
             || before.routes != self.local.routes
             || before.sandboxes != self.local.sandboxes
             || !self.pending.nodes.is_empty();
         if !self.synced {
-            return self.carry_pods_over().map(|()| Vec::new());
+            self.attempt(Self::carry_pods_over);
+            return Vec::new();
         }
 
         let mut changed_nodes = mem::take(&mut self.pending.nodes);
@@ -186,7 +221,7 @@ impl Programmer {
             || segments != self.segments
         {
             (self.segments, self.peers_changed) = (segments, true);
-            self.write_peers()?;
+            self.attempt(Self::write_peers);
         }
         if before.lives != self.local.lives {
             let life = |lives: &Lives, name| lives.get(&NodeId::of(name)).copied();
@@ -197,22 +232,23 @@ impl Programmer {
         }
         // Takeovers come before all else, and do not wait for buckets.
         let mut written =
-            if changed_nodes.is_empty() { Vec::new() } else { self.move_attraction()? };
+            if changed_nodes.is_empty() { Vec::new() } else { self.move_attraction() };
         self.queue_affected(&before, &changed_nodes);
 
         if written.is_empty() {
             written = self.write_pending(ADDRESSES_AT_A_TIME, now);
         }
-        self.write_node()?;
+        self.attempt(Self::write_node);
         if self.pending.addresses.is_empty() {
             // Only now does no bucket name a node that has left.
             let left: Vec<_> =
                 self.tables.peers.ids().filter(|id| !self.slots.contains_key(id)).collect();
-            left.into_iter().try_for_each(|id| self.tables.peers.remove(id))?;
-            self.write_pods()?;
-            self.answer_probes()?;
+            self.attempt(|this| left.into_iter().try_for_each(|id| this.tables.peers.remove(id)));
+            self.attempt(Self::write_internal_networks);
+            self.attempt(Self::write_pods);
+            self.attempt(Self::answer_probes);
         }
-        Ok(written)
+        written
     }
 
     fn queue_affected(&mut self, before: &Local, changed_nodes: &BTreeSet<String>) {
@@ -242,7 +278,7 @@ impl Programmer {
             self.pending.addresses.extend(&self.addresses.detoured);
         }
         if before.sandboxes != self.local.sandboxes {
-            self.pending.addresses.extend(&self.addresses.whole_here);
+            self.pending.addresses.extend(&self.addresses.tied_to_pods);
         }
     }
 }

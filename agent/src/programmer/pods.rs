@@ -5,11 +5,14 @@ use std::mem;
 use std::net::IpAddr;
 
 use anyhow::Result;
+use ipnet::IpNet;
 use lodestone_cni::Attachment;
 use lodestone_ebpf::{Exit, Ip, PodLink};
 use lodestone_netfilter::Policy;
+use lodestone_proto::pod_digest;
 
 use super::{Programmer, world};
+use crate::desired::Address;
 use crate::plan::{pod_ranges, pods};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,13 +23,32 @@ pub enum PodState {
     Served,
 }
 
+#[derive(Default)]
+pub(super) struct Records {
+    /// The [`pod_digest`] of the pod that has each local address.
+    pub owners: BTreeMap<Ip, u64>,
+    /// By link.
+    pub failures: BTreeMap<u32, String>,
+    /// What was last to be written.
+    planned: Option<pods::Entries>,
+    /// Pods that are known to have lost their identity.
+    released: BTreeSet<String>,
+    internal_networks: BTreeSet<IpNet>,
+    /// The CNI's ranges that have had a pod of this node.
+    ranges: BTreeSet<IpNet>,
+}
+
+impl Records {
+    pub fn retry(&mut self) {
+        self.planned.take_if(|_| !self.failures.is_empty());
+    }
+}
+
 impl Programmer {
     pub(crate) fn pod_state(&self, link: u32) -> PodState {
         let entries = self.tables.pods();
-        let is_announced = |public: &Ip| {
-            let l2 = self.desired.addresses.get(public).and_then(|address| address.l2.as_ref());
-            l2.is_some_and(|l2| !l2.holder.is_empty())
-        };
+        let is_announced =
+            |public: &Ip| self.desired.addresses.get(public).is_some_and(Address::is_announced);
         let exits =
             || entries.pods.values().filter(|pod| pod.link == link && pod.exit != Exit::BLOCKED);
         if !entries.links.contains_key(&link) {
@@ -57,7 +79,7 @@ impl Programmer {
 
     /// The controller has confirmed that the pod exists, with no identity.
     pub fn release(&mut self, uid: String) {
-        self.released.insert(uid);
+        self.pods.released.insert(uid);
     }
 
     pub(crate) fn pods_revision(&self) -> u64 {
@@ -90,7 +112,7 @@ impl Programmer {
         let is_accounted_for = |link: &u32| {
             let uid = self.local.sandboxes.get(link).map(|sandbox| &sandbox.pod.uid);
             uid.is_some_and(|uid| {
-                self.desired.pods.contains_key(uid) || self.released.contains(uid)
+                self.desired.pods.contains_key(uid) || self.pods.released.contains(uid)
             })
         };
         let mut links = self.tables.pods().links.clone();
@@ -103,30 +125,57 @@ impl Programmer {
         self.put_pods(pods::carried_over(self.tables.pods(), &self.local.sandboxes, exists))
     }
 
-    pub(super) fn write_pods(&mut self) -> Result<()> {
-        self.internal_is_stale |= !mem::take(&mut self.pending.internal_networks).is_empty();
-        if self.internal_is_stale {
-            self.write_internal_networks()?;
+    /// Keeps a pod from getting the packets of the endpoint that had its address before. On the
+    /// first turn, an endpoint with no link is one whose link the last agent could not find.
+    pub(super) fn follow_sandboxes(&mut self, is_first_turn: bool) -> Result<()> {
+        let pods = pods::ordinary(&self.local.sandboxes);
+        let uid = |link| pod_digest(&self.local.sandboxes[&link].pod.uid);
+        let owners = pods.iter().map(|(ip, pod)| (*ip, uid(pod.link)));
+        self.pods.owners = owners.filter(|(_, digest)| *digest != 0).collect();
+        for (ip, pod) in pods {
+            let is_anothers = |link| link != pod.link && (link != 0 || !is_first_turn);
+            if self.tables.link_of_endpoint(&ip).is_some_and(is_anothers) {
+                self.pending
+                    .addresses
+                    .extend(self.tables.unlist(ip)?.into_iter().filter(|_| self.synced));
+            }
         }
-        self.pending.pods.clear();
-        let entries =
-            pods::plan(&world!(self), &self.withheld_links(), |ip| self.tables.counters_of(ip));
-        self.put_pods(entries)?;
-        self.released.clear();
         Ok(())
     }
 
-    fn write_internal_networks(&mut self) -> Result<()> {
+    pub(super) fn write_pods(&mut self) -> Result<()> {
+        self.pending.pods.clear();
+        let (withheld, written) = (self.withheld_links(), &self.tables.pods().lists);
+        let entries =
+            pods::plan(&world!(self), &withheld, written, |ip| self.tables.counters_of(ip));
+        self.pods.released.clear();
+        self.put_pods(entries)
+    }
+
+    pub(crate) fn pod_ranges(&self) -> &BTreeSet<IpNet> {
+        &self.pods.ranges
+    }
+
+    pub(super) fn write_internal_networks(&mut self) -> Result<()> {
+        self.internal_is_stale |= !mem::take(&mut self.pending.internal_networks).is_empty();
+        if !mem::take(&mut self.internal_is_stale) {
+            return Ok(());
+        }
         let learned = pod_ranges::learn(&world!(self), &self.local.routes, &self.local.plain_links);
+        let has_a_pod = |range: &&IpNet| {
+            let mut pods = self.local.sandboxes.values().flat_map(|one| &one.pod.addresses);
+            self.pods.ranges.contains(range) || pods.any(|ip| range.contains(ip))
+        };
+        self.pods.ranges = learned.iter().filter(has_a_pod).copied().collect();
         // The CNI takes a pod's packets for these before they could reach an uplink.
         let delegated = self.addresses.delegated.iter().map(|ip| IpAddr::from(*ip).into());
         let cluster =
             self.desired.internal_networks.keys().copied().chain(learned).chain(delegated);
         let networks = pods::internal(cluster, &self.local.own_addresses);
-        if networks != self.internal_networks {
+        if networks != self.pods.internal_networks {
             self.tables.put_internal_networks(&networks)?;
+            self.pods.internal_networks = networks;
         }
-        (self.internal_networks, self.internal_is_stale) = (networks, false);
         Ok(())
     }
 
@@ -137,6 +186,10 @@ impl Programmer {
             this.has_identities = (!entries.links.is_empty()).into();
             this.has_gateway_beside_programs = has_gateway.into();
         })?;
-        self.tables.put_pods(entries)
+        if self.pods.planned.as_ref() != Some(&entries) {
+            self.pods.failures = self.tables.put_pods(entries.clone());
+            self.pods.planned = Some(entries);
+        }
+        Ok(())
     }
 }

@@ -72,6 +72,8 @@ async fn of_endpoints(cluster: &Cluster, name: &str, spec: ServiceSpec) -> Resul
     })
 }
 
+const PORTS_SHOWN: usize = 8;
+
 /// A pod need not declare its ports, but one that declares any seldom leaves out its Service's.
 fn ports(ports: &[ServicePort], pods: &[Pod]) -> Verdict {
     let containers = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| &spec.containers);
@@ -87,7 +89,9 @@ fn ports(ports: &[ServicePort], pods: &[Pod]) -> Verdict {
         None => Ok(format!("{port} to {port}")),
     };
     let all: Vec<_> = ports.iter().map(describe).collect::<Result<_, _>>()?;
-    Ok(format!("sends port {}", all.join(", ")))
+    let (shown, others) = all.split_at(all.len().min(PORTS_SHOWN));
+    let others = (!others.is_empty()).then(|| format!(", and {} more", others.len()));
+    Ok(format!("sends port {}{}", shown.join(", "), others.unwrap_or_default()))
 }
 
 #[cfg(test)]

@@ -1,24 +1,26 @@
 //! Proves which node an agent runs on.
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
 use kube::api::PostParams;
 use kube::{Api, Client};
-use tokio::sync::Semaphore;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
+use super::turns::Turns;
 use crate::apiserver::in_time;
 
 const AUDIENCE: &str = "lodestone";
 const SERVICE_ACCOUNT: &str = "lodestone-agent";
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
-/// Anyone who can reach the port can ask, and each question goes to the API server.
-const MAX_REVIEWS_AT_ONCE: usize = 16;
 
 pub struct Authenticator {
     reviews: Api<TokenReview>,
     username: String,
-    slots: Semaphore,
+    /// Anyone who can reach the port can ask, and each question goes to the API server.
+    turns: Arc<Turns>,
 }
 
 impl Authenticator {
@@ -29,11 +31,15 @@ impl Authenticator {
                 "system:serviceaccount:{}:{SERVICE_ACCOUNT}",
                 client.default_namespace()
             ),
-            slots: Semaphore::new(MAX_REVIEWS_AT_ONCE),
+            turns: Arc::default(),
         }
     }
 
-    pub async fn node(&self, metadata: &MetadataMap) -> Result<String, Status> {
+    pub async fn node(
+        &self,
+        metadata: &MetadataMap,
+        source: Option<SocketAddr>,
+    ) -> Result<String, Status> {
         let header = metadata.get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|header| header.strip_prefix("Bearer "));
         let token = token.ok_or_else(|| Status::unauthenticated("send a bearer token"))?;
@@ -41,17 +47,20 @@ impl Authenticator {
             audiences: Some(vec![AUDIENCE.into()]),
             token: Some(token.trim().into()),
         };
-        let review = in_time(async {
-            let _slot = self.slots.acquire().await?;
+        let (reviews, username) = (self.reviews.clone(), self.username.clone());
+        let review = async move {
             let review = TokenReview { spec, ..TokenReview::default() };
-            Ok(self.reviews.create(&PostParams::default(), &review).await?)
-        });
-        let review = review.await.map_err(|error| {
-            tracing::warn!("cannot review a token: {error:#}");
-            Status::unavailable("the API server cannot review the token now")
-        })?;
-        judge(review.status.unwrap_or_default(), &self.username)
+            let review =
+                in_time(async { Ok(reviews.create(&PostParams::default(), &review).await?) });
+            judge(review.await.map_err(unavailable)?.status.unwrap_or_default(), &username)
+        };
+        self.turns.take(source.map(|source| source.ip()), review).await.map_err(unavailable)?
     }
+}
+
+fn unavailable(error: anyhow::Error) -> Status {
+    tracing::warn!("cannot review a token: {error:#}");
+    Status::unavailable("the API server cannot review the token now")
 }
 
 /// Any pod can get a token that names its node and has our audience, so the account decides.

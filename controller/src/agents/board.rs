@@ -10,7 +10,9 @@ use lodestone_proto::EncodedUpdate;
 use lodestone_proto::agent::Update;
 use prost::Message;
 use prost::bytes::Bytes;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
+use crate::decide::pod::ListedPod;
 use crate::engine::Changes;
 
 /// An agent that has missed more removals than this gets a snapshot.
@@ -49,9 +51,21 @@ fn encode(fill: impl FnOnce(&mut Update)) -> Bytes {
     update.encode_to_vec().into()
 }
 
+/// An update with only this pod, as far as its destinations, which complete it.
+fn encode_pod(ListedPod { pod, destinations }: &ListedPod) -> Bytes {
+    const PODS_FIELD: u32 = 9;
+    let mut bytes = Vec::new();
+    encode_key(PODS_FIELD, WireType::LengthDelimited, &mut bytes);
+    encode_varint((pod.encoded_len() + destinations.len()) as u64, &mut bytes);
+    bytes.extend(pod.encode_to_vec());
+    bytes.into()
+}
+
 struct Entry {
     /// An update that has only this entry, or `None` once it is removed.
     encoded: Option<Bytes>,
+    /// The end of that update, if other entries share it.
+    rest: Bytes,
     /// A peer, and so its password, goes only to the nodes that connect to it.
     only_for: Option<Vec<String>>,
 }
@@ -83,9 +97,10 @@ impl Board {
             let address = address.map(Arc::unwrap_or_clone);
             self.set(Name::Address(ip), address, |update| &mut update.addresses);
         }
-        for (pod, listed) in changes.pods {
-            let name = Name::Pod { node: pod.node.clone(), uid: pod.uid.clone() };
-            self.set(name, listed.then(|| Arc::unwrap_or_clone(pod)), |update| &mut update.pods);
+        for (entry, listed) in changes.pods {
+            let name = Name::Pod { node: entry.pod.node.clone(), uid: entry.pod.uid.clone() };
+            let stored = self.store(name, listed.then(|| encode_pod(&entry)));
+            stored.rest = if listed { entry.destinations.clone() } else { Bytes::new() };
         }
         for (network, listed) in changes.networks {
             let text = listed.then(|| network.to_string());
@@ -134,7 +149,7 @@ impl Board {
         }
         self.revisions.insert(name.clone(), self.revision);
         let entries = self.log.entry(self.revision).or_default();
-        entries.entry(name).or_insert(Entry { encoded, only_for: None })
+        entries.entry(name).or_insert(Entry { encoded, rest: Bytes::new(), only_for: None })
     }
 
     fn erase(&mut self, name: &Name) {
@@ -162,7 +177,7 @@ impl Board {
             let is_for_it =
                 entry.only_for.as_ref().is_none_or(|all| all.iter().any(|n| n == agent));
             let listed = entry.encoded.clone().filter(|_| is_for_it);
-            listed.or_else(|| (!snapshot).then(|| name.removal()))
+            Some([listed.or_else(|| (!snapshot).then(|| name.removal()))?, entry.rest.clone()])
         };
         let parts = changed.flat_map(|(_, entries)| entries).filter_map(part);
         let mut parts = parts.collect::<Vec<_>>().into_iter();
@@ -173,7 +188,8 @@ impl Board {
             while bytes < CHUNK_BYTES
                 && let Some(part) = parts.next()
             {
-                bytes += chunk.push_mut(part).len();
+                bytes += part.iter().map(Bytes::len).sum::<usize>();
+                chunk.extend(part);
             }
             let more = parts.len() > 0;
             next = more.then(|| Update { epoch, revision, ..Update::default() });
@@ -231,13 +247,17 @@ mod tests {
     fn an_agent_hears_only_of_its_own_pods() {
         let mut board = Board::new(1, vec![]);
         let pods = |listed| {
-            let pod =
-                |node: &str| Pod { uid: format!("on-{node}"), node: node.into(), ..Pod::default() };
+            let lists = Pod { destinations: vec!["192.0.2.0/24".into()], ..Pod::default() };
+            let pod = |node: &str| ListedPod {
+                pod: Pod { uid: format!("on-{node}"), node: node.into(), ..Pod::default() },
+                destinations: lists.encode_to_vec().into(),
+            };
             ["node1", "node2"].map(|node| (Arc::new(pod(node)), listed)).into()
         };
         board.apply(Changes { revision: 1, pods: pods(true), ..Changes::default() });
         let listed = told(&board, 0, "node2").next().unwrap().pods;
         assert_eq!(listed.iter().map(|pod| &pod.uid).collect::<Vec<_>>(), ["on-node2"]);
+        assert_eq!(listed[0].destinations, ["192.0.2.0/24"]);
         board.apply(Changes { revision: 2, pods: pods(false), ..Changes::default() });
         assert_eq!(told(&board, 1, "node1").next().unwrap().removed_pods, ["on-node1"]);
     }

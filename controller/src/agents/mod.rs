@@ -9,3 +9,4 @@ pub mod discovery;
 pub mod probe_key;
 pub mod server;
 pub mod tls;
+mod turns;

@@ -90,7 +90,7 @@ impl Controller for Service {
         &self,
         request: Request<PodName>,
     ) -> Result<Response<Classification>, Status> {
-        let node = self.authenticator.node(request.metadata()).await?;
+        let node = self.authenticator.node(request.metadata(), request.remote_addr()).await?;
         let verdict = in_time(classify(&self.client, &node, request.get_ref())).await;
         let verdict = verdict.map_err(|error| {
             tracing::warn!(node, "cannot classify a pod: {error:#}");
@@ -105,8 +105,9 @@ impl Controller for Service {
     ) -> Result<Response<Self::SyncStream>, Status> {
         let leader = self.leader.borrow().clone();
         let leader = leader.filter(|leader| !leader.events.is_closed()).ok_or_else(not_leading)?;
+        let source = request.remote_addr();
         let (metadata, _, reports) = request.into_parts();
-        let node = self.authenticator.node(&metadata).await?;
+        let node = self.authenticator.node(&metadata, source).await?;
         let (updates, stream) = mpsc::channel(2);
         let session = Session {
             node,
@@ -159,6 +160,10 @@ impl Session {
         let links = facts.links.iter().cloned().map(node::from_proto).collect();
         self.tell(AgentEvent::Life(facts.life)).await?;
         self.tell(AgentEvent::Links(links)).await?;
+        self.tell(AgentEvent::PodRanges(
+            facts.pod_ranges.iter().flat_map(|text| text.parse()).collect(),
+        ))
+        .await?;
         let state = NodeState {
             pod_network: facts.pod_network.clone(),
             faults: facts.faults.iter().cloned().collect(),

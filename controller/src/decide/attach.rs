@@ -9,7 +9,7 @@ use lodestone_api::{AUTO_CLAIM_LABEL, Attachment, PublicIPClaim, Sharing, Target
 use lodestone_proto::blocks;
 
 use super::workload::Workload;
-use super::{Cause, backend, bind, delegated, endpoints, pod};
+use super::{Cause, backend, bind, delegated, endpoints, pod, sizes};
 use crate::index::{Identity, Index, Pod, Service};
 use crate::object::{Key, MetaExt};
 
@@ -97,9 +97,15 @@ pub fn resolve<'a>(index: &'a Index, claim: &PublicIPClaim) -> Attachments<'a> {
     let all = (contenders(index, claim).map(Workload::Service))
         .chain(pod::contender(index, claim))
         .chain(identities.map(|key| Workload::Identity(&index.identities[key])));
-    let mut candidates = Vec::new();
+    // Those that have the claim are the first to count against its limit of ports.
+    let mut all = Vec::from_iter(all);
+    all.sort_by_key(|workload| recorded(claim, *workload).is_none());
+    let is_ours = index.foreign_class(&result.addresses).is_none() && !result.addresses.is_empty();
+    let (mut candidates, mut ports) = (Vec::new(), 0);
     for workload in all {
-        match check(index, claim, &result.addresses, workload) {
+        let service = workload.service().filter(|_| is_ours);
+        let fits = service.map_or(Ok(()), |service| sizes::check(index, service, &mut ports));
+        match fits.and_then(|()| check(index, claim, &result.addresses, workload)) {
             Ok(()) => candidates.push(workload),
             Err(cause) => result.refused.push((workload, cause)),
         }
@@ -208,8 +214,10 @@ fn clash(claim: &PublicIPClaim, winner: Workload, loser: Workload) -> Option<Cau
         _ if claim.spec.sharing == Sharing::Exclusive => {
             in_use(" To use both, set its spec.sharing to Shared.")
         }
-        (Service(winning), Service(_)) => {
-            let port = loser.ports().find(|port| winning.ports.contains_key(port))?;
+        (Service(winning), Service(losing)) => {
+            let mut both = [&winning.ports, &losing.ports];
+            both.sort_by_key(|ports| ports.len());
+            let port = both[0].keys().find(|port| both[1].contains_key(port))?;
             Cause::new(
                 "PortInUse",
                 format!("{winner} has port {port} of claim {name}. Use another."),

@@ -87,9 +87,13 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
     };
     Decision {
         write: Write::status(Kind::Claim, meta, claim.status.as_ref(), &status),
-        warnings: bound.err().into_iter().collect(),
+        warnings: bound.err().into_iter().chain(shortage(fleet, addresses)).collect(),
         hint: attached.ok().filter(|_| meta.is_terminating()),
     }
+}
+
+fn shortage(fleet: &Fleet, addresses: &[IpAddr]) -> Option<Cause> {
+    addresses.iter().find_map(|ip| fleet.plans.get(ip)?.serving.as_ref()?.shortage.clone())
 }
 
 /// Lets a deleted claim go once each of its PublicIPs has recorded the release.

@@ -11,7 +11,7 @@ use lodestone_api::{
 };
 
 use super::{Cause, Conditions, Decision, allocate, backend, list};
-use crate::index::Index;
+use crate::index::{AddressSet, Index};
 use crate::object::{Kind, MetaExt};
 use crate::write::Write;
 
@@ -92,8 +92,21 @@ pub fn decide(index: &Index, name: &str, now: Timestamp) -> Decision {
         return Write::protect(Kind::Class, meta).into();
     }
 
-    let ready = check_open(index, name).map(|()| Cause::new("Open", "It hands out addresses."));
+    let ready = check_open(index, name).and_then(|()| {
+        let mut outside = pool.ranges.clone();
+        outside.subtract(index.cluster_ranges());
+        if outside == AddressSet::default() && pool.ranges != outside {
+            let message = "All its ranges are in the cluster's own networks. Give it others.";
+            return Err(Cause::new("ClusterNetwork", message));
+        }
+        Ok(Cause::new("Open", "It hands out addresses."))
+    });
     let overlapping = match pool.overlaps.as_slice() {
+        _ if pool.ranges.overlaps(index.cluster_ranges()) => Ok(Cause::new(
+            "ClusterNetwork",
+            "Part of its ranges is in the cluster's own networks of pods and Services, or in the \
+             chart's internalNetworks, and is never handed out. Remove that part from the class.",
+        )),
         [] => Err(Cause::new("Disjoint", "No older class has any of its ranges.")),
         older => Ok(Cause::new(
             "Overlapping",

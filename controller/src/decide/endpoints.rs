@@ -6,64 +6,94 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use lodestone_api::address::IpFamily;
+use lodestone_proto::limits::ENDPOINTS_OF_AN_ADDRESS;
 
 use super::Cause;
-use crate::index::{Health, Index, Port, Service, Slice};
+use crate::index::{Health, Index, Pod, Port, Service, Slice};
 use crate::object::Key;
-
-/// The most endpoints that an address is given, over all its ports. It keeps one address within
-/// one gRPC message.
-pub const MAX_PER_ADDRESS: usize = 10_000;
 
 pub struct Backend<'a> {
     /// `None` outside the cluster.
-    pub node: Option<&'a String>,
+    pub pod: Option<&'a Pod>,
     pub ready: bool,
 }
 
-impl Backend<'_> {
+impl<'a> Backend<'a> {
+    pub fn node(&self) -> Option<&'a String> {
+        self.pod.map(|pod| &pod.node)
+    }
+
     pub fn can_serve(&self, index: &Index) -> bool {
-        self.ready && self.node.is_none_or(|node| index.has_datapath(node))
+        self.ready && self.node().is_none_or(|node| index.has_datapath(node))
     }
 }
 
 /// Backends by pod address and target port.
 pub type Backends<'a> = BTreeMap<(IpAddr, u16), Backend<'a>>;
 
-/// The backends of each of the Service's ports.
+/// The backends of each of the Service's ports, up to `most` for each, and the ready ones first.
 pub fn of<'a>(
     index: &'a Index,
     service: &'a Service,
     family: IpFamily,
+    most: usize,
 ) -> impl Iterator<Item = (Port, Backends<'a>)> {
-    let key = Key::of(&service.metadata);
+    const BEST_FIRST: [Health; 3] = [Health::Ready, Health::LastResort, Health::Unready];
+    let (mut placed, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for slice in index.slices_of(&Key::of(&service.metadata)) {
+        for (name, target) in &slice.ports {
+            by_name.entry(name).or_default().push((placed.len(), *target));
+        }
+        placed.push(BEST_FIRST.map(|wanted| {
+            let all = slice.endpoints.iter();
+            let all = all.filter(|(ip, health)| *health == wanted && IpFamily::of(*ip) == family);
+            Vec::from_iter(
+                all.filter_map(|(ip, _)| Some((*ip, place(index, service, slice, *ip)?))),
+            )
+        }));
+    }
     service.ports.iter().map(move |(port, name)| {
-        let mut found = BTreeMap::new();
-        for slice in index.slices_of(&key) {
-            let Some(target) = slice.ports.get(name) else { continue };
-            for (ip, health) in slice.endpoints.iter().filter(|(ip, _)| IpFamily::of(*ip) == family)
-            {
-                let Some(node) = place(index, service, slice, *ip) else { continue };
-                let (_, best) = found.entry((*ip, *target)).or_insert((node, *health));
-                *best = (*best).max(*health);
+        let (slices, placed) = (by_name.get(name).map_or(&[][..], Vec::as_slice), &placed);
+        let listed = BEST_FIRST.into_iter().enumerate().flat_map(|(rank, health)| {
+            slices.iter().flat_map(move |(slice, target)| {
+                placed[*slice][rank].iter().map(move |(ip, pod)| ((*ip, *target), *pod, health))
+            })
+        });
+        let (mut backends, mut enough) = (Backends::new(), Health::LastResort);
+        // A pod may be listed twice while slices are rebalanced.
+        for (target, pod, health) in listed.take(2 * most) {
+            enough = enough.max(health);
+            if backends.len() < most {
+                backends.entry(target).or_insert(Backend { pod, ready: health == enough });
             }
         }
-        let enough = found.values().map(|(_, health)| *health).fold(Health::LastResort, Ord::max);
-        let backend =
-            |(target, (node, health))| (target, Backend { node, ready: health == enough });
-        (*port, found.into_iter().map(backend).collect())
+        (*port, backends)
     })
 }
 
-/// If the endpoint may be served: its node, which one outside the cluster does not have.
+/// Each port's part of `endpoints`.
+pub fn fair_part(endpoints: usize, ports: usize) -> usize {
+    endpoints / ports.max(1)
+}
+
+/// The most backends that the Service's ports can have in all, without looking at any.
+pub fn listed(index: &Index, service: &Service, family: IpFamily) -> usize {
+    let of_slice = |slice: &Slice| {
+        let endpoints = slice.addresses().filter(|ip| IpFamily::of(*ip) == family);
+        endpoints.count() * slice.ports.len().min(service.ports.len())
+    };
+    index.slices_of(&Key::of(&service.metadata)).map(of_slice).sum()
+}
+
+/// If the endpoint may be served: its pod, which one outside the cluster does not have.
 pub fn place<'a>(
     index: &'a Index,
     service: &Service,
     slice: &Slice,
     ip: IpAddr,
-) -> Option<Option<&'a String>> {
+) -> Option<Option<&'a Pod>> {
     if let Some(pod) = index.pod_at(service.metadata.namespace.as_deref()?, ip) {
-        return (!pod.host_network || slice.from_selector).then_some(Some(&pod.node));
+        return (!pod.host_network || slice.from_selector).then_some(Some(pod));
     }
     let class = index.claims.get(&service.claim()?)?.spec.class_name.as_ref()?;
     let is_allowed = index.pools.get(class)?.external_endpoints.contains(ip);
@@ -72,7 +102,8 @@ pub fn place<'a>(
 
 /// Whether every port has a ready endpoint in `family`.
 pub fn can_serve(index: &Index, service: &Service, family: IpFamily) -> bool {
-    of(index, service, family).all(|(_, backends)| is_served(index, service, &backends))
+    let most = fair_part(ENDPOINTS_OF_AN_ADDRESS, service.ports.len());
+    of(index, service, family, most).all(|(_, backends)| is_served(index, service, &backends))
 }
 
 /// Whether a port with these backends takes new connections.
@@ -109,11 +140,11 @@ pub fn warnings(index: &Index, service: &Service) -> impl Iterator<Item = Cause>
         );
         Cause::new("EndpointIgnored", message)
     });
-    let listed: usize = index.slices_of(&key).map(|s| s.endpoints.len() * s.ports.len()).sum();
-    let too_many = (listed > MAX_PER_ADDRESS * service.families.len()).then(|| {
+    let mut counts = service.families.iter().map(|family| listed(index, service, *family));
+    let too_many = counts.any(|count| count > ENDPOINTS_OF_AN_ADDRESS).then(|| {
         let message = format!(
-            "An address serves {MAX_PER_ADDRESS} endpoints over all its ports, and the rest get no \
-             traffic. Split the Service over several claims."
+            "An address serves {ENDPOINTS_OF_AN_ADDRESS} endpoints over all its ports, and the rest \
+             get no traffic. Split the Service over several claims."
         );
         Cause::new("TooManyEndpoints", message)
     });

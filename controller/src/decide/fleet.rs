@@ -8,6 +8,7 @@ use lodestone_proto::succession::is_lost;
 
 use super::node_status::NodeState;
 use super::plan::Plan;
+use super::shares::Shares;
 use super::speakers::Speakers;
 use crate::index::{Index, Relation};
 
@@ -18,6 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Fleet {
     pub plans: BTreeMap<IpAddr, Plan>,
     pub speakers: Speakers,
+    pub shares: Shares,
     agents: BTreeMap<String, Agent>,
     /// How many addresses each node is elected for.
     load: BTreeMap<String, usize>,
@@ -169,6 +171,11 @@ impl Fleet {
 
     pub fn set_plan(&mut self, ip: IpAddr, plan: Option<Plan>) -> Option<Plan> {
         let old = self.plans.remove(&ip);
+        self.shares.replace(
+            ip,
+            old.as_ref().and_then(Plan::draw),
+            plan.as_ref().and_then(Plan::draw),
+        );
         let [before, after] = [&old, &plan].map(|plan| plan.as_ref()?.serving.as_ref());
         for (serving, change) in [(before, -1), (after, 1)] {
             let Some(elected) = serving.and_then(|serving| serving.elected.as_ref()) else {

@@ -38,9 +38,10 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
 
     let attached =
         grant.clone().map(|ips| Cause::new("Attached", format!("It has {}.", list(ips))));
-    let ready = match &identity.error {
-        Some(error) => Err(Cause::new("InvalidSpec", format!("Fix {error}."))),
-        None => attached.clone().and(attachments).and_then(|all| claim::ready(fleet, &all)),
+    let ready = match (&identity.error, identity.excess()) {
+        (Some(error), _) => Err(Cause::new("InvalidSpec", format!("Fix {error}."))),
+        (_, Some(limit)) => Err(too_many_destinations(&limit)),
+        _ => attached.clone().and(attachments).and_then(|all| claim::ready(fleet, &all)),
     };
     let ports = attached.clone().and_then(|_| ports(fleet, addresses));
     let tally = Tally::of(index, key);
@@ -62,12 +63,21 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
         conditions: states.map(|(type_, state)| conditions.make(type_, state)).into(),
         overridden_by: tally.overridden_by.into_iter().collect(),
     };
-    let is_lasting = |cause: &Cause| matches!(cause.reason, "InvalidSpec" | "NoAgent");
+    let is_lasting =
+        |cause: &Cause| matches!(cause.reason, "InvalidSpec" | "TooManyDestinations" | "NoAgent");
     Decision {
         write: Write::status(Kind::Identity, meta, old, &status),
         warnings: ports.err().into_iter().chain(ready.err().filter(is_lasting)).collect(),
         hint: None,
     }
+}
+
+fn too_many_destinations(limit: &str) -> Cause {
+    let message = format!(
+        "Its destinations are past {limit}, so it applies everywhere. List fewer, as CIDRs: one \
+         a-b range may take 250 networks."
+    );
+    Cause::new("TooManyDestinations", message)
 }
 
 fn ports(fleet: &Fleet, addresses: &[IpAddr]) -> Result<Cause, Cause> {

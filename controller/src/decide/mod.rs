@@ -26,6 +26,8 @@ pub mod public_ip;
 mod routes;
 pub mod selectors;
 pub mod service;
+pub mod shares;
+mod sizes;
 mod speakers;
 pub mod taint;
 mod workload;

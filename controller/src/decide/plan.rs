@@ -11,13 +11,15 @@ use lodestone_api::address::IpFamily;
 use lodestone_api::condition::READY;
 use lodestone_api::{PortBlocks, PortGrant, PublicIP, PublicIPClaim, Target};
 use lodestone_proto::agent as proto;
+use lodestone_proto::limits::Load;
 use lodestone_proto::succession::{self, is_lost};
 
 use super::announce::Announcing;
 use super::attach::{self, Attachments};
 use super::elect::{self, Elected, Election};
 use super::fleet::Fleet;
-use super::routes::{self, Route, Routes};
+use super::routes::{self, Fitted, Route, Routes};
+use super::shares::Draw;
 use super::{Cause, blocks, delegated, pod};
 use crate::index::{Identity, Index, Port, PublicIPExt};
 use crate::object::Key;
@@ -36,6 +38,9 @@ pub struct Serving {
     pub blocks: Option<PortBlocks>,
     /// Why a packet sent now might not be served.
     pub unready: Option<Cause>,
+    pub draw: Draw,
+    /// Why some of its endpoints get no traffic.
+    pub shortage: Option<Cause>,
     /// A takeover that this plan is the first to follow.
     pub takeover: Option<Cause>,
     /// The nodes whose acknowledgements would change this plan.
@@ -67,6 +72,10 @@ impl Serving {
 }
 
 impl Plan {
+    pub fn draw(&self) -> Option<&Draw> {
+        Some(&self.serving.as_ref()?.draw)
+    }
+
     pub fn identity(&self) -> Option<&Key> {
         Some(&self.serving.as_ref()?.identity.as_ref()?.0)
     }
@@ -101,7 +110,7 @@ pub fn plan(index: &Index, fleet: &Fleet, ip: IpAddr, revision: u64) -> Option<P
         Planner { index, fleet, ip, public_ip, claim, revision }.serve(&mut address)
     });
     // Nodes drop the packets of a silent address, which must not cut off its rightful user.
-    let is_anothers = index.infrastructure.contains(ip)
+    let is_anothers = index.is_the_clusters(ip)
         || (public_ip.spec.claim_ref.is_none() || !index.classes.contains_key(class))
             && index.is_used_elsewhere(ip);
     (serving.is_some() || !is_anothers).then(|| Plan { address: Arc::new(address), serving })
@@ -127,16 +136,23 @@ impl<'a> Planner<'a> {
         if attachments.attached.is_empty() || !attachments.addresses.contains(&ip) {
             return None;
         }
-        let routes = routes::of(index, &attachments, family);
+        let namespace = Key::of(&self.claim.metadata).namespace;
+        let drawn = fleet.plans.get(&ip).and_then(Plan::draw).map(|draw| draw.load);
+        let room = fleet.shares.room(&index.settings, &namespace, drawn.unwrap_or_default());
+        let Fitted { routes, refusal, shortage } = routes::fit(index, &attachments, family, &room);
+        address.ports = routes::for_agents(&routes, family);
+        let load = routes::load(&address.ports).minus(Load::RESERVED);
+        let short_of_pool = refusal.as_ref().or(shortage.as_ref()).map(|_| room.is_pool_short);
         let attached = routes.iter().filter(|(_, route)| route.attached);
         let delegated = routes.iter().filter(|(_, route)| route.is_delegated());
         let mut plan = Serving {
             workloads: attachments.attached.iter().map(|workload| workload.target()).collect(),
             ports: attached.map(|(port, route)| (*port, route.is_served(index))).collect(),
             delegated: delegated.map(|(port, _)| *port).collect(),
+            draw: Draw { namespace, load, short_of_pool },
+            shortage,
             ..Serving::default()
         };
-        address.ports = routes::for_agents(&routes, family);
         // The nodes of the pods that leave as the address.
         let mut senders = BTreeSet::new();
         if let Some(pod) = attachments.pod() {
@@ -170,7 +186,8 @@ impl<'a> Planner<'a> {
             None if revision == 1 && self.was_ready(&attachments) => 0,
             None => revision,
         };
-        plan.unready = self.check(&mut plan, address, &routes, &serving, &senders).err();
+        plan.unready =
+            refusal.or(self.check(&mut plan, address, &routes, &serving, &senders).err());
         if let Some((bgp, routed)) = announcing.zip(address.routed.as_ref()) {
             let unrouted = bgp.check(&mut plan, routed).err();
             plan.unready = plan.unready.take().or(unrouted);

@@ -7,6 +7,7 @@ use lodestone_api::condition::BOUND;
 use lodestone_api::{EgressMode, Family, PublicIPClaim};
 use lodestone_proto::agent as proto;
 use lodestone_proto::agent::pod::Mode;
+use prost::bytes::Bytes;
 
 use super::fleet::Fleet;
 use super::plan::Plan;
@@ -83,8 +84,16 @@ fn is_wholly(plan: &Plan, pod: &Pod) -> bool {
     plan.address.pod.as_ref().is_some_and(|whole| whole.uid == pod.uid)
 }
 
+#[derive(Debug, PartialEq)]
+pub struct ListedPod {
+    /// Without its destinations.
+    pub pod: proto::Pod,
+    /// See [`Identity::destinations`](crate::index::Identity::destinations).
+    pub destinations: Bytes,
+}
+
 /// The pod as its agent sees it, if it must not leave as its node.
-pub fn for_agents(index: &Index, fleet: &Fleet, key: &Key) -> Option<proto::Pod> {
+pub fn for_agents(index: &Index, fleet: &Fleet, key: &Key) -> Option<ListedPod> {
     let pod = index.pods.get(key).filter(|pod| pod.can_have_identity())?;
     let mut entry =
         proto::Pod { uid: pod.uid.clone(), node: pod.node.clone(), ..Default::default() };
@@ -92,7 +101,7 @@ pub fn for_agents(index: &Index, fleet: &Fleet, key: &Key) -> Option<proto::Pod>
         let addresses =
             [IpFamily::IPv4, IpFamily::IPv6].map(|family| own_address(index, fleet, key, family));
         entry.leaves_as = addresses.iter().flatten().map(IpAddr::to_string).collect();
-        return Some(entry);
+        return Some(ListedPod { pod: entry, destinations: Bytes::new() });
     }
     let identity = index.identity_of(key)?;
     entry.set_mode(match identity.object.spec.mode {
@@ -102,9 +111,7 @@ pub fn for_agents(index: &Index, fleet: &Fleet, key: &Key) -> Option<proto::Pod>
     let plans = plans_of(index, fleet, &identity.claim());
     let its_own = plans.filter(|(_, plan)| plan.identity() == Some(&identity.key()));
     entry.leaves_as = its_own.map(|(ip, _)| ip.to_string()).collect();
-    entry.destinations.clone_from(&identity.destinations);
-    entry.excluded_destinations.clone_from(&identity.excluded_destinations);
-    Some(entry)
+    Some(ListedPod { pod: entry, destinations: identity.destinations() })
 }
 
 /// Only the first claim of a family counts, so that a pod never leaves as a later one meanwhile.

@@ -159,6 +159,10 @@ fn conflict(index: &Index, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIP
         "A node, a gateway or the segment itself uses this address. Renumber that, or delete this \
          PublicIP."
             .into()
+    } else if index.cluster_ranges().contains(ip) {
+        "This address is in the cluster's own networks of pods and Services. Delete this PublicIP, \
+         or correct the chart's internalNetworks."
+            .into()
     } else {
         return None;
     };

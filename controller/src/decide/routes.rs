@@ -5,10 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use lodestone_api::address::IpFamily;
 use lodestone_proto::agent as proto;
 use lodestone_proto::blocks;
+use lodestone_proto::limits::{ENDPOINTS_OF_AN_ADDRESS, Load};
+use lodestone_proto::pod_digest;
 
+use super::Cause;
 use super::attach::Attachments;
-use super::endpoints::{self, Backends, MAX_PER_ADDRESS};
+use super::endpoints::{self, Backends, fair_part};
+use super::shares::Room;
 use crate::index::{Index, Port, Service};
+
+/// Each port has its own copy of a list of source ranges, as long as all copies come to no more.
+const SHORT_LIST: usize = 256;
+const FIRST_SHARED_LIST: u32 = 2;
 
 pub type Routes<'a> = BTreeMap<Port, Route<'a>>;
 
@@ -22,7 +30,7 @@ pub struct Route<'a> {
 impl<'a> Route<'a> {
     /// The node of each ready endpoint. One outside the cluster has none.
     pub fn ready(&self) -> impl Iterator<Item = Option<&'a String>> {
-        self.backends.values().filter(|backend| backend.ready).map(|backend| backend.node)
+        self.backends.values().filter(|backend| backend.ready).map(|backend| backend.node())
     }
 
     pub fn is_served(&self, index: &Index) -> bool {
@@ -44,10 +52,76 @@ impl<'a> Route<'a> {
     }
 }
 
-pub fn of<'a>(index: &'a Index, attachments: &Attachments<'a>, family: IpFamily) -> Routes<'a> {
+/// The routes, as far as they fit.
+pub struct Fitted<'a> {
+    pub routes: Routes<'a>,
+    /// Why there are none.
+    pub refusal: Option<Cause>,
+    /// Why some endpoints are left out.
+    pub shortage: Option<Cause>,
+}
+
+pub fn fit<'a>(
+    index: &'a Index,
+    attachments: &Attachments<'a>,
+    family: IpFamily,
+    room: &Room,
+) -> Fitted<'a> {
+    let displaced = attachments.displaced.iter().map(|(workload, _)| workload);
+    let services = attachments.attached.iter().chain(displaced).filter_map(|one| one.service());
+    let needs =
+        services.map(|service| need(index, service, family)).fold(Load::default(), Load::plus);
+    let endpoints = room.load.endpoints.min(ENDPOINTS_OF_AN_ADDRESS);
+    let most = match needs.endpoints > endpoints {
+        true => fair_part(endpoints, needs.ports),
+        false => ENDPOINTS_OF_AN_ADDRESS,
+    };
+    let lacks = [
+        ("ports", needs.ports > room.load.ports),
+        ("source ranges", needs.source_ranges > room.load.source_ranges),
+        ("endpoints", most == 0),
+    ];
+    if let Some((what, _)) = lacks.into_iter().find(|(_, lacks)| *lacks) {
+        let refusal = Some(room.exceeded(what, "its ports are closed"));
+        return Fitted { routes: Routes::new(), refusal, shortage: None };
+    }
+    let is_short = needs.endpoints.min(ENDPOINTS_OF_AN_ADDRESS) > endpoints;
+    let shortage = is_short.then(|| room.exceeded("endpoints", "some get no traffic"));
+    Fitted { routes: of(index, attachments, family, most), refusal: None, shortage }
+}
+
+fn need(index: &Index, service: &Service, family: IpFamily) -> Load {
+    let ranges = service.source_ranges(family).map_or(0, |ranges| ranges.len());
+    let is_ours = !service.datapath.is_delegated;
+    Load {
+        ports: service.ports.len(),
+        endpoints: if is_ours { endpoints::listed(index, service, family) } else { 0 },
+        source_ranges: if shares_list(service, ranges) {
+            ranges
+        } else {
+            ranges * service.ports.len()
+        },
+    }
+}
+
+fn shares_list(service: &Service, ranges: usize) -> bool {
+    service.ports.len() > 1 && ranges * service.ports.len() > SHORT_LIST
+}
+
+/// With up to `most` endpoints for each port of each Service.
+fn of<'a>(
+    index: &'a Index,
+    attachments: &Attachments<'a>,
+    family: IpFamily,
+    most: usize,
+) -> Routes<'a> {
     let mut routes = Routes::new();
     for service in attachments.attached.iter().filter_map(|workload| workload.service()) {
-        for (port, backends) in endpoints::of(index, service, family) {
+        let most = match service.datapath.is_delegated {
+            true => fair_part(ENDPOINTS_OF_AN_ADDRESS, service.ports.len()),
+            false => most,
+        };
+        for (port, backends) in endpoints::of(index, service, family, most) {
             routes.insert(port, Route { backends, service, attached: true });
         }
     }
@@ -59,7 +133,7 @@ pub fn of<'a>(index: &'a Index, attachments: &Attachments<'a>, family: IpFamily)
     let displaced = attachments.displaced.iter().filter_map(|(workload, _)| workload.service());
     for service in displaced.filter(|service| !service.datapath.is_delegated) {
         for (port, backends) in
-            endpoints::of(index, service, family).filter(|(port, _)| is_free(port))
+            endpoints::of(index, service, family, most).filter(|(port, _)| is_free(port))
         {
             if routes.get(&port).is_some_and(Route::is_delegated) {
                 continue;
@@ -93,35 +167,59 @@ pub fn wait_for_local_pods(index: &Index, routes: &Routes) -> bool {
 }
 
 pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
-    let own = routes.values().filter(|route| !route.is_delegated());
-    let total: usize = own.map(|route| route.backends.len()).sum();
-    let share = if total > MAX_PER_ADDRESS { MAX_PER_ADDRESS / routes.len() } else { total };
+    let mut lists = BTreeMap::<_, Option<(u32, Vec<String>)>>::new();
+    let mut numbers = BTreeSet::new();
     let port = |(port, route): (&Port, &Route)| {
-        let mut endpoints: Vec<_> = (route.backends.iter())
-            .filter(|_| !route.is_delegated())
-            .map(|((ip, port), backend)| proto::Endpoint {
-                ip: ip.to_string(),
-                port: (*port).into(),
-                node: backend.node.cloned().unwrap_or_default(),
-                ready: backend.ready,
-                external: backend.node.is_none(),
-            })
-            .collect();
-        if endpoints.len() > share {
-            endpoints.sort_by_key(|endpoint| !endpoint.ready);
-            endpoints.truncate(share);
-        }
-        let sources = route.service.source_ranges(family);
+        let endpoints = route.backends.iter().filter(|_| !route.is_delegated());
+        let endpoints = endpoints.map(|((ip, port), backend)| proto::Endpoint {
+            ip: ip.to_string(),
+            port: (*port).into(),
+            node: backend.node().cloned().unwrap_or_default(),
+            ready: backend.ready,
+            external: backend.pod.is_none(),
+            // A node knows a static pod by another UID.
+            pod: backend
+                .pod
+                .filter(|pod| pod.can_have_identity())
+                .map_or(0, |pod| pod_digest(&pod.uid)),
+        });
+        let service = route.service;
+        let list = lists.entry(service.name().to_owned()).or_insert_with(|| {
+            let ranges = service.source_ranges(family)?;
+            let number = shares_list(service, ranges.len()).then(|| number(service, &mut numbers));
+            Some((number.unwrap_or(0), ranges.iter().map(ToString::to_string).collect()))
+        });
+        let (source_list, source_ranges) = match list {
+            Some((0, ranges)) => (0, ranges.clone()),
+            Some((number, ranges)) => (*number, std::mem::take(ranges)),
+            None => (0, Vec::new()),
+        };
         proto::Port {
             protocol: port.protocol.into(),
             port: port.number.into(),
-            endpoints,
+            endpoints: endpoints.collect(),
             delegated: route.is_delegated(),
-            local: route.service.local,
-            affinity_seconds: route.service.affinity_seconds,
-            restricted: sources.is_some(),
-            source_ranges: sources.iter().flatten().map(ToString::to_string).collect(),
+            local: service.local,
+            affinity_seconds: service.affinity_seconds,
+            restricted: list.is_some(),
+            source_list,
+            source_ranges,
         }
     };
     routes.iter().map(port).collect()
+}
+
+/// A shared list's number follows from its Service, so that nodes change the list in place.
+fn number(service: &Service, taken: &mut BTreeSet<u32>) -> u32 {
+    let first = FIRST_SHARED_LIST + (pod_digest(service.name()) % (1 << 15)) as u32;
+    (first..).find(|number| taken.insert(*number)).unwrap_or(first)
+}
+
+pub fn load(ports: &[proto::Port]) -> Load {
+    let of_port = |port: &proto::Port| Load {
+        ports: 1,
+        endpoints: port.endpoints.len(),
+        source_ranges: port.source_ranges.len(),
+    };
+    ports.iter().map(of_port).fold(Load::default(), Load::plus)
 }

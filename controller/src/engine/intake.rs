@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher::Event;
 use lodestone_api::Link;
@@ -23,6 +24,7 @@ pub enum AgentEvent {
     Left,
     Links(Vec<Link>),
     Life(u64),
+    PodRanges(Vec<IpNet>),
     Sessions(Vec<Session>),
     /// The nodes that answer none of its probes.
     Unheard(Vec<String>),
@@ -51,18 +53,18 @@ impl Engine {
         match event {
             Event::Init => versions.begin_list(),
             Event::InitDone => {
-                versions.end_list().iter().for_each(|key| self.store(kind, key, None, now));
+                versions.end_list().into_iter().for_each(|key| self.take_in(kind, key, None, now));
             }
             Event::InitApply(object) | Event::Apply(object) => {
                 let (key, version) = identify(&object);
                 if versions.seen(&key, version) {
-                    self.store(kind, &key, Some(&object), now);
+                    self.take_in(kind, key, Some(object), now);
                 }
             }
             Event::Delete(object) => {
                 let (key, version) = identify(&object);
                 if versions.seen_deleted(&key, version) {
-                    self.store(kind, &key, None, now);
+                    self.take_in(kind, key, None, now);
                 }
             }
         }
@@ -72,7 +74,25 @@ impl Engine {
     pub(super) fn remember(&mut self, kind: Kind, object: &Value, created: bool, now: Now) {
         let (key, version) = identify(object);
         if self.versions.get_mut(&kind).is_some_and(|v| v.written(&key, version, created)) {
+            self.pacing.supersede(kind, &key);
             self.store(kind, &key, Some(object), now);
+        }
+    }
+
+    fn take_in(&mut self, kind: Kind, key: Key, object: Option<Value>, now: Now) {
+        if let Some((kind, key, object)) = self.pacing.admit((kind, key, object), now.monotonic) {
+            self.store(kind, &key, object.as_ref(), now);
+        }
+    }
+
+    /// Takes in the changes that have waited, until they reach a second claim of their namespace.
+    pub(super) fn end_pauses(&mut self, now: Now) {
+        for namespace in self.pacing.due(now.monotonic) {
+            while self.affected.claims.range(Key::all_in(&namespace)).nth(1).is_none()
+                && let Some((kind, key, object)) = self.pacing.release(&namespace)
+            {
+                self.store(kind, &key, object.as_ref(), now);
+            }
         }
     }
 
@@ -102,6 +122,9 @@ impl Engine {
                 self.index.report_links(node, Some(links), &mut self.affected)
             }
             AgentEvent::Life(life) => self.index.raise_life(node, life, &mut self.affected),
+            AgentEvent::PodRanges(ranges) => {
+                self.index.report_pod_ranges(node, ranges, &mut self.affected)
+            }
             AgentEvent::Sessions(sessions) => self.hear_sessions(node, sessions),
             AgentEvent::State(state) => {
                 self.fleet.set_state(node, state);

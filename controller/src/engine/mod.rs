@@ -12,13 +12,14 @@ mod events;
 mod intake;
 mod line;
 mod outbound;
+mod pacing;
 mod queue;
 mod routing;
 mod vacancies;
 mod versions;
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use std::time::Instant;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
+use lodestone_api::condition::READY;
 use lodestone_proto::agent as proto;
 use serde_json::Value;
 
@@ -35,12 +37,14 @@ use self::events::Events;
 pub use self::intake::AgentEvent;
 use self::line::Line;
 use self::outbound::Outbound;
+use self::pacing::Pacing;
 use self::queue::{Queue, Subject, Urgency};
 use self::vacancies::Vacancies;
 use self::versions::Versions;
 use crate::decide::backend::Order;
 use crate::decide::fleet::Fleet;
 use crate::decide::plan::Plan;
+use crate::decide::pod::ListedPod;
 use crate::decide::{self, Cause, Decision};
 use crate::index::{Affected, Index, PublicIPExt, Settings};
 use crate::object::{Kind, MetaExt};
@@ -62,7 +66,7 @@ pub struct Changes {
     pub policies: Vec<(String, Option<Arc<proto::RoutePolicy>>)>,
     pub guarded: Vec<(String, Option<proto::Selectors>)>,
     /// Each of these comes with whether it is listed now.
-    pub pods: Vec<(Arc<proto::Pod>, bool)>,
+    pub pods: Vec<(Arc<ListedPod>, bool)>,
     pub networks: Vec<(IpNet, bool)>,
 }
 
@@ -95,6 +99,7 @@ pub struct Engine {
     outbound: Outbound,
     revision: u64,
     queue: Queue,
+    pacing: Pacing,
     line: Line,
     contests: Contests,
     vacancies: Vacancies,
@@ -124,6 +129,7 @@ impl Engine {
         if !self.is_synced() {
             return None;
         }
+        self.end_pauses(now);
         let mut affected = mem::take(&mut self.affected);
         if self.revision == 0 {
             self.index.nodes.keys().for_each(|node| self.fleet.expect(node));
@@ -135,9 +141,7 @@ impl Engine {
             self.plan_node(name, &mut changes);
         }
         self.plan_routing(&mut affected, &mut changes);
-        for ip in &affected.plans | &affected.addresses {
-            self.plan_address(ip, &mut affected, &mut changes, now);
-        }
+        self.plan_addresses(&mut affected, &mut changes, now);
         for key in &affected.claims {
             affected.pods.extend(self.index.pods_by_claim.get(key).cloned());
             affected.identities.extend(self.index.identities_by_claim.get(key).cloned());
@@ -166,6 +170,7 @@ impl Engine {
             self.fleet.forget(name);
             self.index.reported_links.remove(name);
             self.index.lives.remove(name);
+            self.index.report_pod_ranges(name, Vec::new(), &mut self.affected);
         }
         // Its taint races the scheduler.
         if !self.index.has_agent(name) {
@@ -181,6 +186,31 @@ impl Engine {
         self.listed_nodes.extend(node.map(|node| (name.clone(), node)));
     }
 
+    fn plan_addresses(&mut self, affected: &mut Affected, changes: &mut Changes, now: Now) {
+        let mut addresses = Vec::from_iter(&affected.plans | &affected.addresses);
+        if self.revision == 0 {
+            // What the last leader had found room for gets it again.
+            let claim = |ip: &IpAddr| self.index.claim_of(self.index.public_ips.get(ip)?);
+            addresses.sort_by_cached_key(|ip| !claim(ip).is_some_and(|claim| claim.is(READY)));
+        }
+        let mut waiting = BTreeSet::new();
+        for ip in addresses {
+            let draw = |fleet: &Fleet| fleet.plans.get(&ip).and_then(Plan::draw).cloned();
+            let (before, is_changed) = (draw(&self.fleet), affected.addresses.contains(&ip));
+            self.plan_address(ip, affected, changes, now);
+            let after = draw(&self.fleet).unwrap_or_default();
+            if is_changed && self.revision > 0 {
+                self.pacing.charge(&after.namespace, after.load, now.monotonic);
+            }
+            if let Some(before) =
+                before.filter(|before| before.load.least(after.load) != before.load)
+            {
+                waiting.extend(self.fleet.shares.waiting(&before.namespace));
+            }
+        }
+        waiting.into_iter().for_each(|ip| self.plan_address(ip, affected, changes, now));
+    }
+
     fn plan_address(
         &mut self,
         ip: IpAddr,
@@ -191,7 +221,7 @@ impl Engine {
         /// What statuses show of the address, apart from a change of holder or standbys.
         fn shown(plan: Option<&Plan>) -> impl PartialEq {
             let serving = plan.and_then(|plan| plan.serving.as_ref());
-            serving.map(|s| (&s.workloads, s.elected.is_some(), &s.blocks, &s.unready))
+            serving.map(|s| (&s.workloads, s.elected.is_some(), &s.blocks, &s.unready, &s.shortage))
         }
         let plan = decide::plan::plan(&self.index, &self.fleet, ip, changes.revision);
         let old = self.fleet.set_plan(ip, plan);
@@ -230,7 +260,7 @@ impl Engine {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        self.queue.next_due()
+        self.queue.next_due().into_iter().chain(self.pacing.next_due()).min()
     }
 
     pub fn next_job(&mut self, now: Now) -> Option<Job> {

@@ -9,13 +9,14 @@ use lodestone_proto::agent as proto;
 use super::Changes;
 use crate::decide::fleet::Fleet;
 use crate::decide::plan::Plan;
+use crate::decide::pod::ListedPod;
 use crate::decide::{pod, selectors};
 use crate::index::{Affected, Index};
 use crate::object::Key;
 
 #[derive(Default)]
 pub struct Outbound {
-    pods: BTreeMap<Key, Arc<proto::Pod>>,
+    pods: BTreeMap<Key, Arc<ListedPod>>,
     networks: BTreeSet<IpNet>,
     guarded: BTreeMap<String, proto::Selectors>,
 }
@@ -66,14 +67,14 @@ impl Outbound {
         let old = self.pods.remove(key);
         // The CNI plugin holds a starting pod until it is listed, so it can wait for its node's
         // ports. A running pod is listed at once, or it would go on leaving as its node.
-        let can_wait = |new: &proto::Pod| {
-            old.as_ref().is_none_or(|old| old.uid != new.uid)
+        let can_wait = |ListedPod { pod: new, .. }: &ListedPod| {
+            old.as_ref().is_none_or(|old| old.pod.uid != new.uid)
                 && index.pods[key].addresses.is_empty()
                 && pod::awaits_ports(fleet, new)
         };
         let new = pod::for_agents(index, fleet, key).filter(|new| !can_wait(new)).map(Arc::new);
         if old != new {
-            let gone = old.filter(|old| new.as_ref().is_none_or(|new| new.uid != old.uid));
+            let gone = old.filter(|old| new.as_ref().is_none_or(|new| new.pod.uid != old.pod.uid));
             changes.pods.extend(gone.map(|old| (old, false)));
             changes.pods.extend(new.clone().map(|new| (new, true)));
         }

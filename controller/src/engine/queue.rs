@@ -1,4 +1,6 @@
 //! The order in which objects are decided. Each has at most one write under way.
+//!
+//! Namespaces take turns, so that one with thousands of objects waiting delays another by one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -36,11 +38,18 @@ pub enum Urgency {
     Background,
 }
 
+/// The urgency, the round, and the order of arrival.
+type Place = (Urgency, u64, u64);
+
 #[derive(Default)]
 pub struct Queue {
-    ready: BTreeMap<(Urgency, u64), Subject>,
-    queued: BTreeMap<Subject, (Urgency, u64)>,
+    ready: BTreeMap<Place, Subject>,
+    queued: BTreeMap<Subject, Place>,
     tickets: u64,
+    /// The round that is being served.
+    round: u64,
+    /// The last round in which each namespace has a place.
+    rounds: BTreeMap<String, u64>,
     busy: BTreeSet<Subject>,
     timers: BTreeSet<(Instant, Subject)>,
     due: BTreeMap<Subject, Instant>,
@@ -68,13 +77,24 @@ impl Queue {
     }
 
     pub fn push(&mut self, subject: Subject, urgency: Urgency) {
-        if self.queued.get(&subject).is_none_or(|(queued, _)| urgency < *queued) {
+        if self.queued.get(&subject).is_none_or(|(queued, ..)| urgency < *queued) {
             self.tickets += 1;
-            if let Some(place) = self.queued.insert(subject.clone(), (urgency, self.tickets)) {
-                self.ready.remove(&place);
+            let place = (urgency, self.next_round(&subject), self.tickets);
+            if let Some(earlier) = self.queued.insert(subject.clone(), place) {
+                self.ready.remove(&earlier);
             }
-            self.ready.insert((urgency, self.tickets), subject);
+            self.ready.insert(place, subject);
         }
+    }
+
+    fn next_round(&mut self, subject: &Subject) -> u64 {
+        use Subject::{Claim, Identity, Pod, Service};
+        let (Claim(key) | Service(key) | Identity(key) | Pod(key)) = subject else {
+            return self.round + 1;
+        };
+        let last = self.rounds.entry(key.namespace.clone()).or_default();
+        *last = self.round.max(*last) + 1;
+        *last
     }
 
     /// Skips busy subjects, which are woken when their write ends.
@@ -85,7 +105,13 @@ impl Queue {
             self.push(subject, Urgency::Normal);
         }
         loop {
-            let (_, subject) = self.ready.pop_first()?;
+            let Some(((urgency, round, _), subject)) = self.ready.pop_first() else {
+                self.rounds.clear();
+                return None;
+            };
+            if urgency == Urgency::Normal {
+                self.round = round;
+            }
             self.queued.remove(&subject);
             if !self.is_busy(&subject) {
                 return Some(subject);

@@ -1,6 +1,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
+use ipnet::IpNet;
 use lodestone_api::address::{IpFamily, networks};
 use rangemap::RangeInclusiveSet;
 
@@ -25,6 +26,13 @@ fn span(family: IpFamily) -> RangeInclusive<u128> {
     match family {
         IpFamily::IPv4 => number(Ipv4Addr::UNSPECIFIED.into())..=last_v4,
         IpFamily::IPv6 => last_v4 + 1..=u128::MAX,
+    }
+}
+
+impl<'a> FromIterator<&'a IpNet> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = &'a IpNet>>(networks: I) -> Self {
+        let range = |network: &IpNet| number(network.network())..=number(network.broadcast());
+        Self(networks.into_iter().map(range).collect())
     }
 }
 

@@ -4,6 +4,10 @@ use std::collections::BTreeSet;
 
 use lodestone_api::EgressIdentity;
 use lodestone_api::address::parse_networks;
+use lodestone_proto::agent as proto;
+use lodestone_proto::limits::{DESTINATIONS_OF_A_NAMESPACE, DESTINATIONS_OF_AN_IDENTITY};
+use prost::Message;
+use prost::bytes::Bytes;
 
 use super::pool::{Errors, Match};
 use super::update::replace;
@@ -13,9 +17,13 @@ use crate::object::Key;
 pub struct Identity {
     pub object: EgressIdentity,
     pub selector: Match,
-    /// Canonical networks. A mistake widens them, so that no pod leaves as its node over a typo.
-    pub destinations: Vec<String>,
-    pub excluded_destinations: Vec<String>,
+    /// An encoded `Pod` that has only the two lists, and that all its pods share. A mistake widens
+    /// them, so that no pod leaves as its node over a typo.
+    destinations: Bytes,
+    /// How many networks those have.
+    networks: usize,
+    /// Older identities have used up the namespace's share of destinations.
+    is_past_share: bool,
     /// The first mistake in the spec.
     pub error: Option<String>,
 }
@@ -26,17 +34,34 @@ impl Identity {
         let selector = errors.selector("podSelector", &Some(spec.pod_selector.clone()));
         let mut networks = |field, entries: &[String]| -> Vec<_> {
             let all = entries.iter().flat_map(|entry| parse_networks(entry));
+            let all = all.take(DESTINATIONS_OF_AN_IDENTITY + 1);
             all.map(|network| Some(errors.note(field, network)?.to_string())).collect()
         };
-        let included: Option<_> =
-            networks("destinations", &spec.destinations).into_iter().collect();
+        let included = networks("destinations", &spec.destinations);
         let excluded = networks("excludedDestinations", &spec.excluded_destinations);
-        Self {
-            selector,
-            destinations: included.unwrap_or_default(),
+        let networks = included.len() + excluded.len();
+        let lists = proto::Pod {
+            destinations: included.into_iter().collect::<Option<_>>().unwrap_or_default(),
             excluded_destinations: excluded.into_iter().flatten().collect(),
-            error: errors.0,
-            object,
+            ..proto::Pod::default()
+        };
+        let destinations = lists.encode_to_vec().into();
+        Self { selector, destinations, networks, is_past_share: false, error: errors.0, object }
+    }
+
+    /// Empty if there are too many, so that the identity applies everywhere.
+    pub fn destinations(&self) -> Bytes {
+        if self.excess().is_some() { Bytes::new() } else { self.destinations.clone() }
+    }
+
+    /// Which limit its destinations are past.
+    pub fn excess(&self) -> Option<String> {
+        if self.networks > DESTINATIONS_OF_AN_IDENTITY {
+            Some(format!("the {DESTINATIONS_OF_AN_IDENTITY} networks that one identity may have"))
+        } else {
+            let share =
+                || format!("the {DESTINATIONS_OF_A_NAMESPACE} networks that a namespace may have");
+            self.is_past_share.then(share)
         }
     }
 
@@ -111,7 +136,9 @@ impl Index {
         fn rules(identity: Option<&Identity>) -> impl PartialEq {
             identity.map(|identity| (&identity.object.spec, &identity.object.metadata.uid))
         }
-        let old = replace(&mut self.identities, key, new);
+        let is_past_share = self.identities.get(key).is_some_and(|old| old.is_past_share);
+        let old =
+            replace(&mut self.identities, key, new.map(|new| Identity { is_past_share, ..new }));
         let (old, new) = (old.as_ref(), self.identities.get(key));
         affected.identities.insert(key.clone());
         if rules(old) == rules(new) {
@@ -122,8 +149,29 @@ impl Index {
         self.identities_by_claim.relink(key, before, after);
         affected.namespaces.insert(key.namespace.clone());
         affected.pods.extend(self.pods_by_selector.get(key).cloned());
-        let pods = self.pods.range(Key::all_in(&key.namespace)).map(|(pod, _)| pod.clone());
-        pods.collect::<Vec<_>>().iter().for_each(|pod| self.select(pod, affected));
+        let pods = self.pods.range(Key::all_in(&key.namespace));
+        let pods = pods.filter(|(_, pod)| new.is_some_and(|new| new.selector.matches(&pod.labels)));
+        let pods = pods.map(|(pod, _)| pod).chain(self.pods_by_selector.get(key)).cloned();
+        BTreeSet::from_iter(pods).iter().for_each(|pod| self.select(pod, affected));
+        self.share_destinations(&key.namespace, affected);
+    }
+
+    /// The oldest identities have theirs first.
+    fn share_destinations(&mut self, namespace: &str, affected: &mut Affected) {
+        let mut all = Vec::from_iter(self.identities.range_mut(Key::all_in(namespace)));
+        all.retain(|(_, identity)| identity.networks <= DESTINATIONS_OF_AN_IDENTITY);
+        all.sort_by_key(|(_, one)| {
+            one.object.metadata.creation_timestamp.as_ref().map(|time| time.0)
+        });
+        let mut left = DESTINATIONS_OF_A_NAMESPACE;
+        for (key, identity) in all {
+            let rest = left.checked_sub(identity.networks);
+            left = rest.unwrap_or(left);
+            if std::mem::replace(&mut identity.is_past_share, rest.is_none()) != rest.is_none() {
+                affected.identities.insert(key.clone());
+                affected.pods.extend(self.pods_by_selector.get(key).cloned());
+            }
+        }
     }
 
     pub(super) fn select(&mut self, pod: &Key, affected: &mut Affected) {

@@ -1,16 +1,21 @@
 //! The networks of pods, Services and nodes, to which no identity applies.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::update::changes;
 use super::{AddressSet, Affected, Index};
 
 #[derive(Default)]
 pub struct Internal {
     networks: BTreeSet<IpNet>,
     addresses: AddressSet,
+    /// The pod ranges that each node has found in its routes.
+    reported: BTreeMap<String, Vec<IpNet>>,
+    /// The ranges of pods and Services, with those.
+    ranges: AddressSet,
 }
 
 impl Index {
@@ -27,6 +32,28 @@ impl Index {
         !inside.iter().any(|set| set.contains(ip)) && !self.is_a_pods(ip)
     }
 
+    /// No class hands these out.
+    pub fn cluster_ranges(&self) -> &AddressSet {
+        &self.internal.ranges
+    }
+
+    /// A node, a gateway, a pod or a Service has it, or may get it.
+    pub fn is_the_clusters(&self, ip: IpAddr) -> bool {
+        self.infrastructure.contains(ip)
+            || self.internal.ranges.contains(ip)
+            || self.is_in_pod_network(ip)
+    }
+
+    pub fn report_pod_ranges(
+        &mut self,
+        node: &String,
+        ranges: Vec<IpNet>,
+        affected: &mut Affected,
+    ) {
+        let ranges = Some(ranges).filter(|ranges| !ranges.is_empty());
+        affected.elections |= changes(&mut self.internal.reported, node, ranges);
+    }
+
     fn is_a_pods(&self, ip: IpAddr) -> bool {
         self.pods_by_address.get(&ip).next().is_some()
     }
@@ -34,20 +61,20 @@ impl Index {
     /// Tells whether they changed.
     pub(super) fn survey_internal(&mut self, affected: &mut Affected) -> bool {
         let nodes = || self.nodes.values();
-        let networks: BTreeSet<_> = (nodes().flat_map(|node| &node.pod_networks))
+        let mut networks: BTreeSet<_> = (nodes().flat_map(|node| &node.pod_networks))
             .chain(self.service_networks.values().flatten())
             .chain(&self.settings.internal_networks)
             .map(IpNet::trunc)
-            .chain(nodes().flat_map(|node| &node.addresses).map(|ip| IpNet::from(*ip)))
             .collect();
+        let ranges = networks.iter().chain(self.internal.reported.values().flatten()).collect();
+        networks.extend(nodes().flat_map(|node| &node.addresses).map(|ip| IpNet::from(*ip)));
         let changed = &networks ^ &self.internal.networks;
         for network in &changed {
             let pods = self.pods_by_address.keys(network.network()..=network.broadcast());
             affected.networks.extend(pods.map(|ip| IpNet::from(*ip)).chain([*network]));
         }
-        let mut addresses = AddressSet::default();
-        networks.iter().for_each(|net| addresses.insert(net.network()..=net.broadcast()));
-        self.internal = Internal { networks, addresses };
-        !changed.is_empty()
+        (self.internal.addresses, self.internal.networks) = (networks.iter().collect(), networks);
+        std::mem::replace(&mut self.internal.ranges, ranges) != self.internal.ranges
+            || !changed.is_empty()
     }
 }

@@ -45,6 +45,9 @@ pub struct Settings {
     pub namespace: String,
     /// Beyond those that the API shows.
     pub internal_networks: Vec<IpNet>,
+    /// These two size the nodes' tables, and each namespace's share of them.
+    pub max_addresses: Option<u32>,
+    pub share_percent: Option<u8>,
 }
 
 #[derive(Default)]
@@ -164,7 +167,6 @@ impl Index {
 
     /// The network, or a Service that did not get it from us, uses `ip`.
     pub fn is_used_elsewhere(&self, ip: IpAddr) -> bool {
-        self.infrastructure.contains(ip)
-            || self.services_by_foreign_address.get(&ip).next().is_some()
+        self.is_the_clusters(ip) || self.services_by_foreign_address.get(&ip).next().is_some()
     }
 }

@@ -13,7 +13,7 @@ use super::{AddressSet, Announcement, Labels};
 pub struct Pool {
     /// `addresses` less `exclude`.
     pub ranges: AddressSet,
-    /// `ranges`, less those of older classes and what the network itself uses.
+    /// `ranges`, less those of older classes and what the network and the cluster use.
     pub usable: AddressSet,
     /// The older classes that have part of `ranges`.
     pub overlaps: Vec<String>,
@@ -48,14 +48,14 @@ impl Match {
 
 pub fn pools(
     classes: &BTreeMap<String, PublicIPClass>,
-    infrastructure: &AddressSet,
+    the_clusters: [&AddressSet; 2],
 ) -> BTreeMap<String, Pool> {
     let mut by_age: Vec<_> = classes.iter().collect();
     by_age.sort_by_key(|(_, class)| &class.metadata.creation_timestamp);
     let mut pools = BTreeMap::<String, Pool>::new();
     for (name, class) in by_age {
         let mut pool = Pool::new(class);
-        pool.usable.subtract(infrastructure);
+        the_clusters.iter().for_each(|addresses| pool.usable.subtract(addresses));
         pool.gateways.iter().for_each(|gateway| pool.usable.set(*gateway, false));
         for (older_name, older) in &pools {
             if pool.ranges.overlaps(&older.ranges) {

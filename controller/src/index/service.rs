@@ -14,6 +14,7 @@ use lodestone_api::{
     CLAIM_ANNOTATION, LOAD_BALANCER_CLASS, SOURCE_RANGES_ANNOTATION, SWITCHING_ANNOTATION,
 };
 use lodestone_proto::agent::Protocol;
+use lodestone_proto::limits::SOURCE_RANGES_OF_A_SERVICE;
 
 use super::datapath::{Datapath, has_selector};
 use crate::object::{Key, MetaExt};
@@ -157,6 +158,10 @@ impl Service {
         ranges.iter().all(|range| range.prefix_len() > 0).then_some(ranges)
     }
 
+    pub fn has_too_many_source_ranges(&self) -> bool {
+        self.source_ranges.as_ref().is_some_and(|all| all.len() > SOURCE_RANGES_OF_A_SERVICE)
+    }
+
     /// The claim that it names or, for a bare Service, the one that `autoClaim` would make.
     pub fn claim(&self) -> Option<Key> {
         let wanted = match self.balancer {
@@ -238,9 +243,9 @@ fn affinity_seconds(spec: &v1::ServiceSpec) -> u32 {
 /// The field wins over the annotation. A range that cannot be read admits no one.
 fn source_ranges(meta: &ObjectMeta, spec: &v1::ServiceSpec) -> Option<Vec<IpNet>> {
     let field = spec.load_balancer_source_ranges.iter().flatten();
-    let mut ranges: Vec<_> = field.flat_map(|entry| parse_networks(entry)).collect();
-    if ranges.is_empty() {
-        ranges = parse_networks(meta.annotation(SOURCE_RANGES_ANNOTATION)?).collect();
-    }
-    (!ranges.is_empty()).then(|| ranges.into_iter().flatten().collect())
+    let mut field = field.flat_map(|entry| parse_networks(entry)).peekable();
+    let annotation = meta.annotation(SOURCE_RANGES_ANNOTATION).filter(|_| field.peek().is_none());
+    let mut ranges = field.chain(annotation.into_iter().flat_map(parse_networks)).peekable();
+    ranges.peek()?;
+    Some(ranges.flatten().take(SOURCE_RANGES_OF_A_SERVICE + 1).collect())
 }

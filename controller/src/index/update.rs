@@ -56,7 +56,7 @@ pub(super) fn replace<K: Ord + Clone, V>(
 }
 
 /// Like `replace`, but tells only whether anything changed.
-fn changes<K: Ord + Clone, V: PartialEq>(
+pub(super) fn changes<K: Ord + Clone, V: PartialEq>(
     map: &mut BTreeMap<K, V>,
     key: &K,
     new: Option<V>,
@@ -175,7 +175,7 @@ impl Index {
         let network_changed =
             affected.elections && (self.survey_network() | self.survey_internal(affected));
         if affected.rules || network_changed {
-            self.pools = pool::pools(&self.classes, &self.infrastructure);
+            self.pools = pool::pools(&self.classes, [&self.infrastructure, self.cluster_ranges()]);
             affected.classes.extend(self.classes.keys().cloned());
             affected.addresses.extend(self.public_ips.keys());
             affected.room = true;

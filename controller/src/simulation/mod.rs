@@ -11,6 +11,7 @@ mod failover;
 mod fleet_model;
 mod identities;
 mod model;
+mod neighbours;
 mod new_nodes;
 mod node_status;
 mod objects;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Event;
 use lodestone_proto::agent::{Address, Peer, Pod, RoutePolicy, Selectors};
+use prost::Message;
 
 use super::store::Store;
 use crate::engine::{Engine, Job, Now};
@@ -44,6 +45,7 @@ impl Replica {
                 paused,
                 namespace: OWN_NAMESPACE.into(),
                 internal_networks: vec![CONFIGURED_NETWORK.parse().unwrap()],
+                ..Settings::default()
             }),
             now: Now { wall: Timestamp::UNIX_EPOCH, monotonic: Instant::now() },
             revision: 0,
@@ -92,9 +94,11 @@ impl Replica {
             self.streamed.remove(&ip);
             self.streamed.extend(address.map(|address| (ip, address)));
         }
-        for (pod, listed) in changes.pods {
+        for (entry, listed) in changes.pods {
+            let mut pod = entry.pod.clone();
+            pod.merge(entry.destinations.clone()).unwrap();
             self.pods.remove(&pod.uid);
-            self.pods.extend(listed.then(|| (pod.uid.clone(), pod)));
+            self.pods.extend(listed.then(|| (pod.uid.clone(), pod.into())));
         }
         self.peers.extend(changes.peers.into_iter().filter_map(|(name, peer)| Some((name, peer?))));
         self.policies

@@ -28,6 +28,20 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
+{{/*
+A container's `resources`. Takes them, and the memory limit in MiB that it has unless they name one.
+docs/limits.md says how each limit follows from the sizes of the tables.
+*/}}
+{{- define "lodestone.resources" -}}
+{{- $limit := dict "limits" (dict "memory" (printf "%dMi" (index . 1))) }}
+{{- mergeOverwrite $limit (index . 0 | default dict) | toYaml }}
+{{- end }}
+
+{{/* In MiB, what the addresses and all that tenants may put behind them can take. */}}
+{{- define "lodestone.addressMemory" -}}
+{{- div (mul 48 (max 32768 (int64 .Values.agent.maxAddresses))) 1024 }}
+{{- end }}
+
 {{/* The `securityContext` of a container that needs nothing of its node. */}}
 {{- define "lodestone.unprivileged" -}}
 securityContext:

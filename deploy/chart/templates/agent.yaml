@@ -89,7 +89,9 @@ spec:
             failureThreshold: 6
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            {{- toYaml $agent.resources | nindent 12 }}
+            {{- $flows := div (int64 ($agent.maxFlows | default 262144)) 1024 }}
+            {{- $limit := add 256 $flows (include "lodestone.addressMemory" .) }}
+            {{- include "lodestone.resources" (list $agent.resources $limit) | nindent 12 }}
           {{- include "lodestone.nodeSecurity" . | nindent 10 }}
           volumeMounts:
             {{- include "lodestone.nodeMounts" . | nindent 12 }}

@@ -84,6 +84,12 @@ spec:
             {{- range .Values.internalNetworks | default list | toStrings }}
             - {{ printf "--internal-network=%s" . | quote }}
             {{- end }}
+            {{- with .Values.agent.maxAddresses }}
+            - --max-addresses={{ int64 . }}
+            {{- end }}
+            {{- with .Values.namespaceSharePercent }}
+            - --namespace-share-percent={{ int64 . }}
+            {{- end }}
             {{- if .Values.bgp }}
             - --bgp
             {{- end }}
@@ -114,7 +120,8 @@ spec:
             failureThreshold: 6
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            {{- toYaml $controller.resources | nindent 12 }}
+            {{- $limit := add 512 (include "lodestone.addressMemory" .) }}
+            {{- include "lodestone.resources" (list $controller.resources $limit) | nindent 12 }}
           {{- include "lodestone.unprivileged" . | nindent 10 }}
       {{- /* Only then, as `kubectl drain` refuses a pod with an emptyDir unless it is told. */}}
       {{- if $hasProvisioners }}
@@ -128,7 +135,8 @@ spec:
           env: {{ toJson . }}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {{ toJson $provisioners.resources }}
+          resources:
+            {{- include "lodestone.resources" (list $provisioners.resources 256) | nindent 12 }}
           {{- include "lodestone.unprivileged" $ | nindent 10 }}
           volumeMounts: {{ append $provisioners.volumeMounts (dict "name" "provisioners" "mountPath" "/run/provisioners") | toJson }}
         {{- end }}

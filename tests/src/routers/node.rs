@@ -35,7 +35,8 @@ pub struct Node {
 
 impl Node {
     pub fn new(cable: &Cable, hook: Hook) -> Result<Self> {
-        let limits = Limits { max_addresses: 16, max_flows: 16, own_counter_bytes: 0 };
+        let limits =
+            Limits { max_addresses: 16, max_flows: 16, own_counter_bytes: 0, networks: None };
         let mut opened = Datapath::open(Path::new(PINS), limits, false)?;
         match hook {
             Hook::Xdp => {

@@ -20,6 +20,7 @@ mod inside;
 mod lab;
 mod leaks;
 mod lifecycle;
+mod limits;
 mod monitoring;
 mod new_nodes;
 mod outbound;

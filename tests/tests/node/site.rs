@@ -303,7 +303,7 @@ fn service(family: usize) -> wire::Address {
         port: POD_PORT.into(),
         node: NODE.into(),
         ready: true,
-        external: false,
+        ..Default::default()
     };
     let ports = [wire::Protocol::Tcp, wire::Protocol::Udp, wire::Protocol::Sctp]
         .into_iter()

@@ -226,18 +226,32 @@ fn a_node_without_programs_may_lose_a_packet_but_misleads_no_search() {
 }
 
 #[test]
-fn a_searched_packet_that_comes_back_by_a_router_does_not_circle_for_ever() {
-    let v = VARIANTS[0];
-    let (mut nodes, frontend) = segment(v, 1);
-    nodes[0].serve(&[v.service(frontend, 1, &[(2, 2, true)])]);
-    let mut outcomes = |ttl| {
-        let frame = tcp(v.client(1), frontend, ".").ttl(ttl).bytes();
-        nodes[0].receive(&frame)
-    };
-    let dropped = Outcome::Dropped(DropReason::NodeUnreachable);
-    assert_ne!(outcomes(220), dropped);
-    assert!((0..1_000_000).any(|_| outcomes(220) == dropped));
-    assert_ne!(outcomes(240), dropped);
+fn a_searched_packet_that_comes_back_by_a_router_is_limited_and_no_client_is() {
+    for v in VARIANTS {
+        let (mut nodes, frontend) = segment(v, 3);
+        let mut serve =
+            |pods| nodes.iter_mut().for_each(|node| node.serve(&[v.service(frontend, 1, pods)]));
+        serve(&[(2, 2, true)]);
+        let segment = tcp(v.client(1), frontend, ".");
+        carry(&mut nodes, &tcp(v.client(1), frontend, "S")).unwrap();
+        // The flow is now only found by a search.
+        let pods = [(2, 2, false), (3, 2, true)];
+        nodes.iter_mut().for_each(|node| node.serve(&[v.service(frontend, 1, &pods)]));
+
+        let steered = segment.clone().macs(node_mac(1), node_mac(3));
+        let Outcome::Turned(mut searched) = nodes[2].receive(&steered.bytes()) else { panic!() };
+        let delivered = segment.clone().macs(node_mac(3), node_mac(2)).dst(v.pod(2, 2)).ttl(64);
+        assert_eq!(nodes[1].receive(&searched), Outcome::Passed(delivered.bytes()));
+
+        searched[..12].copy_from_slice(&[node_mac(1), ROUTER].concat());
+        let dropped = Outcome::Dropped(DropReason::NodeUnreachable);
+        assert_ne!(nodes[0].receive(&searched), dropped);
+        assert!((0..1_000_000).any(|_| nodes[0].receive(&searched) == dropped));
+        for ttl in 120..=255 {
+            let reached = carry(&mut nodes, &segment.clone().ttl(ttl));
+            assert_eq!(reached.map(|delivery| delivery.pod), Ok(v.pod(2, 2)), "TTL {ttl}");
+        }
+    }
 }
 
 /// Each node has a view of its own, as in the middle of several updates.

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::IpNumber;
 use lodestone_agent::Sandbox;
+use lodestone_agent::datapath::Limits;
 use lodestone_cni::Attachment;
 use lodestone_ebpf::DropReason as Why;
 use lodestone_proto::agent::{self as wire, pod::Mode};
@@ -38,7 +39,11 @@ pub fn identity(pod: u8, mode: Mode, leaves_as: &[IpAddr]) -> wire::Pod {
 
 impl Scene {
     fn new(v: Variant) -> Self {
-        let mut node = Node::new(1, v.hook);
+        Self::with_limits(v, LIMITS)
+    }
+
+    pub fn with_limits(v: Variant, limits: Limits) -> Self {
+        let mut node = Node::with_limits(1, v.hook, limits);
         for pod in PODS {
             let (name, link) = (format!("pod{pod}"), pod_link(pod));
             let addresses = [false, true].map(|ipv6| Variant { ipv6, ..v }.pod(1, pod).ip()).into();
@@ -298,9 +303,14 @@ fn every_port_is_used_before_any_flow_fails_and_more_are_asked_for_early() {
     for port in 1..=256 {
         used.insert(s.leaves_on_our_block(2, &call(&s, port), public));
         if port == 200 {
-            let asked =
-                runtime.block_on(tokio::time::timeout(xtask::process::PATIENCE, pressure.recv()));
-            assert_eq!(asked.unwrap().unwrap().address, public.into());
+            // An earlier test may have left notes of other kinds.
+            let mut notes = std::iter::from_fn(|| {
+                runtime
+                    .block_on(tokio::time::timeout(xtask::process::PATIENCE, pressure.recv()))
+                    .ok()?
+            });
+            let asked = notes.find(|note| note.kind == lodestone_ebpf::Note::PORT_PRESSURE);
+            assert_eq!(asked.unwrap().address, public.into());
         }
     }
     assert_eq!(used.len(), 256);

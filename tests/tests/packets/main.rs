@@ -4,6 +4,7 @@
 mod beside_cnis;
 mod build;
 mod differential;
+mod endings;
 mod endpoint_changes;
 mod failover;
 mod flow_tables;
@@ -17,4 +18,5 @@ mod rig;
 mod routed;
 mod service_api;
 mod table;
+mod tenants;
 mod translation;

@@ -75,7 +75,7 @@ impl Variant {
                 port: pod.port().into(),
                 node,
                 ready,
-                external: false,
+                ..Default::default()
             }
         };
         let port = |protocol: wire::Protocol| wire::Port {
@@ -122,7 +122,8 @@ pub struct Node {
 }
 
 /// The first address has counters for each CPU, and the others have shared ones.
-pub const LIMITS: Limits = Limits { max_addresses: 64, max_flows: 8192, own_counter_bytes: 0 };
+pub const LIMITS: Limits =
+    Limits { max_addresses: 64, max_flows: 8192, own_counter_bytes: 0, networks: None };
 
 impl Node {
     pub fn new(number: u8, hook: Hook) -> Self {
@@ -192,10 +193,11 @@ impl Node {
 
     fn program_at(&mut self, now: Tick) {
         loop {
-            for (ip, programmed) in self.programmer.program(self.local.clone(), now).unwrap() {
+            for (ip, programmed) in self.programmer.program(self.local.clone(), now) {
                 self.slots.extend(programmed.map(|address| (ip, address.counters)));
             }
             if self.programmer.is_idle() {
+                assert_eq!(self.programmer.failures().find(|(link, _)| link.is_none()), None);
                 return;
             }
         }

@@ -13,6 +13,7 @@ mod idle;
 mod keepalived;
 mod large;
 mod napi;
+mod neighbour;
 mod plugin;
 mod react;
 mod report;
@@ -40,7 +41,7 @@ use crate::side_by_side::Stage;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
 struct Arguments {
-    /// Without any, all but the `large` ones and `soak`.
+    /// Without any, all but the `large` ones, `neighbour` and `soak`.
     #[arg(ignore_case = true)]
     names: Vec<Benchmark>,
     #[arg(long)]
@@ -109,6 +110,8 @@ enum Benchmark {
     Bgp,
     /// How long an address is dark while it is switched between backends
     Switch,
+    /// One tenant's reaction time, while another sits at every limit and rewrites its objects
+    Neighbour,
     /// Random faults under traffic
     Soak,
 }
@@ -136,7 +139,8 @@ fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
     let Arguments { names, services, cuts, minutes, seed, .. } = arguments;
     let wants = |one| {
         names.contains(&one)
-            || names.is_empty() && !matches!(one, Large | LargeTunnel | LargeEgress | Soak)
+            || names.is_empty()
+                && !matches!(one, Large | LargeTunnel | LargeEgress | Neighbour | Soak)
     };
 
     if [Large, LargeTunnel, LargeEgress].into_iter().any(wants) {
@@ -218,6 +222,9 @@ fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
             })?;
         }
         report.add(Switch, rows)?;
+    }
+    if wants(Neighbour) {
+        in_lab(neighbour::lab(), async || report.add(Neighbour, neighbour::run().await?))?;
     }
     if wants(Soak) {
         let duration = Duration::from_mins((*minutes).into());

@@ -27,22 +27,26 @@ const PORT: u16 = 80;
 /// its limit of one sync a second does not count against it.
 const PACE: [(u8, Duration); 2] =
     [(100, Duration::from_millis(150)), (9, Duration::from_millis(2500))];
-const P99_TARGET_MS: f64 = 50.0;
+pub const P99_TARGET_MS: f64 = 50.0;
 
 pub async fn run(stage: &Stage, crowd: &Crowd) -> Result<Vec<Row>> {
     let ours = measure(stage, crowd, 0).await?;
     crowd.start_kube_proxy(&stage.scenario, &FRONT[1..]).await;
     let theirs = measure(stage, crowd, 1).await?;
     let mut rows = Vec::new();
-    for ((case, mut ours), theirs) in ["attachment", "endpoint change"].iter().zip(ours).zip(theirs)
-    {
+    for ((case, ours), theirs) in ["attachment", "endpoint change"].iter().zip(ours).zip(theirs) {
         let name = format!("react, {case}, {}", crowd.label());
-        ours.sort_by(f64::total_cmp);
-        let p99 = ours[(ours.len() * 99).div_ceil(100) - 1];
+        let p99 = p99(&ours);
         rows.push(Row::new(name.clone(), "ms", ours, KUBE_PROXY, theirs));
         rows.push(Row::against_target(&format!("{name}, p99"), "ms", p99, P99_TARGET_MS));
     }
     Ok(rows)
+}
+
+pub fn p99(samples: &[f64]) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() * 99).div_ceil(100) - 1]
 }
 
 /// For attachments, and then for changes of endpoint.
@@ -88,7 +92,7 @@ async fn measure(stage: &Stage, crowd: &Crowd, side: usize) -> Result<[Vec<f64>;
 }
 
 /// In milliseconds.
-async fn time(
+pub async fn time(
     write: impl Future<Output = Result<()>>,
     address: IpAddr,
     pod: &RunningPod,

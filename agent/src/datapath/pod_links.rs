@@ -1,0 +1,86 @@
+//! The tables that say where identities apply: pods' links, their lists of destinations, and the
+//! networks that are internal to all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::Result;
+use aya::Ebpf;
+use bytemuck::Zeroable;
+use ipnet::IpNet;
+use lodestone_ebpf::{Destination, PodLink};
+
+use super::Fill;
+use super::mirror::Mirror;
+use crate::desired::Destinations;
+use crate::plan::pods::{Lists, key, network};
+
+const INTERNAL: u32 = 0;
+
+pub struct PodLinks {
+    pub links: Mirror<u32, PodLink>,
+    destinations: Mirror<Destination, u8>,
+}
+
+impl PodLinks {
+    pub fn adopt(programs: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            links: Mirror::adopt(programs, "POD_LINKS")?,
+            destinations: Mirror::adopt(programs, "DESTINATIONS")?,
+        })
+    }
+
+    pub fn fill(&self) -> Fill {
+        self.destinations.fill()
+    }
+
+    /// The lists that the links name.
+    pub fn read_lists(&self) -> Lists {
+        let with_lists = self.links.entries().iter().filter(|(_, pod)| pod.has_destinations != 0);
+        let names: BTreeMap<_, _> = with_lists
+            .map(|(link, pod)| (pod.destinations(*link), pod.applies_by_default))
+            .collect();
+        let read = |(name, by_default)| {
+            let rules = self.rules(name).map(|(network, applies)| (network, applies != 0));
+            (name, Arc::new(Destinations::of_rules(by_default != 0, rules.collect())))
+        };
+        names.into_iter().map(read).collect()
+    }
+
+    /// A list is written whole or not at all, and before any link names it.
+    pub fn add_list(&mut self, name: u32, list: &Destinations) -> Result<()> {
+        let rules =
+            list.rules.iter().map(|(network, applies)| (key(name, network), (*applies).into()));
+        self.replace(name, &rules.collect()).inspect_err(|_| drop(self.remove_list(name)))
+    }
+
+    pub fn remove_list(&mut self, name: u32) -> Result<()> {
+        self.replace(name, &BTreeMap::new())
+    }
+
+    pub fn internal_networks(&self) -> impl Iterator<Item = IpNet> {
+        self.rules(INTERNAL).map(|(network, _)| network)
+    }
+
+    pub fn put_internal_networks(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
+        self.replace(
+            INTERNAL,
+            &networks.iter().map(|network| (key(INTERNAL, network), 0)).collect(),
+        )
+    }
+
+    fn rules(&self, name: u32) -> impl Iterator<Item = (IpNet, u8)> {
+        let from_here = self.destinations.entries().range(first_key(name)..);
+        let own = from_here.take_while(move |(key, _)| key.link == name);
+        own.map(|(key, applies)| (network(key), *applies))
+    }
+
+    fn replace(&mut self, name: u32, wanted: &BTreeMap<Destination, u8>) -> Result<()> {
+        self.destinations.put_all(wanted)?;
+        self.destinations.prune(first_key(name), |key| key.link == name, wanted)
+    }
+}
+
+fn first_key(name: u32) -> Destination {
+    Destination { link: name, ..Destination::zeroed() }
+}
