@@ -32,9 +32,11 @@ const TWIN_COPY: u32 = 1;
 #[map]
 static COPIES: PerCpuArray<Copied> = PerCpuArray::with_max_entries(2, 0);
 
+/// The flow is first, as LLVM would add its offset before it checks the pointer for null.
+#[repr(C)]
 struct Copied {
-    key: Tuple,
     flow: Flow,
+    key: Tuple,
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Where an identity could be lost on its way to the wire. `cargo xtask test` runs these in a lab
 //! for each CNI.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use aya::programs::TcAttachType;
 use k8s_openapi::api::core::v1::Service;
@@ -30,11 +30,13 @@ async fn an_identity_holds_behind_a_cluster_ip_and_another_program_and_spares_di
 
     for Attached { pod, addresses } in [whole, caller] {
         for (&cluster_ip, address) in cluster_ips.iter().zip(addresses) {
-            let to = (cluster_ip, server.at(Family::V4).port()).into();
-            let call = async || Probe::from(pod).impatient().call(to).await;
-            let (mut connection, seen) = eventually("the ClusterIP is served", call).await;
-            assert_eq!(seen.ip(), *address);
-            connection.echo(100_000).await.unwrap();
+            // From the pod's own cgroup, as a CNI may serve ClusterIPs at the socket.
+            let to = [cluster_ip.to_string(), server.at(Family::V4).port().to_string()];
+            let call = async || {
+                let words = ["exec", &pod.name, "--", "nc", "-w1", &to[0], &to[1]];
+                Ok(scenario.kubectl(&words).await?.trim().parse::<SocketAddr>()?)
+            };
+            assert_eq!(eventually("the ClusterIP is served", call).await.ip(), *address);
         }
         answers_at_its_own_address(pod).await;
     }

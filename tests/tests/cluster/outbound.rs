@@ -20,6 +20,8 @@ use tokio::net::UdpSocket;
 use tokio::time::timeout;
 use xtask::workspace;
 
+use crate::pod_network::wget;
+
 const HOLDER: Host = Host::Node(1);
 const PODS: Host = Host::Node(2);
 const GRE: i32 = 47;
@@ -141,16 +143,19 @@ async fn stays_as_it_is_inside(scenario: &Scenario, pod: &RunningPod, peer: &Run
     let [peers_port, pods_port] =
         [&to_peer, &to_pod].map(|spec| spec.ports.as_ref().unwrap()[0].node_port.unwrap() as u16);
     let (caller, client) = (Probe::from(pod).impatient(), Probe::from(Host::Client).impatient());
+    let call = async |address: IpAddr, port| {
+        eventually("it is served", async || wget(scenario, pod, (address, port).into()).await).await
+    };
 
     for (family, cluster_ip) in Family::BOTH.into_iter().zip(to_peer.cluster_ips.unwrap()) {
         let (own, cluster_ip) = (pod.address(family), cluster_ip.parse().unwrap());
         for (address, port) in [(peer.address(family), TOOLBOX_HTTP), (cluster_ip, HTTP)] {
-            let page = eventually("it is served", async || caller.page(address, port).await).await;
+            let page = call(address, port).await;
             assert_eq!(page.client, own);
         }
         for node in scenario.nodes() {
             let node = node.address(family);
-            let out = eventually("it calls", async || caller.page(node, peers_port).await).await;
+            let out = call(node, peers_port).await;
             let back =
                 eventually("it is called", async || client.page(node, pods_port).await).await;
             assert_eq!([&out.pod, &back.pod], [&peer.name, &pod.name]);

@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
+use anyhow::Context;
 use k8s_openapi::api::core::v1::Service;
 use lodestone_tests::manifest::{HTTP, TOOLBOX_HTTP, service, toolbox};
-use lodestone_tests::{Family, Host, Probe, RunningPod, Scenario, eventually};
+use lodestone_tests::{Family, Host, Page, Probe, RunningPod, Scenario, eventually};
 use tokio::net::TcpListener;
 use xtask::lab::Lab;
 
@@ -18,7 +19,8 @@ async fn pods_on_different_nodes_see_each_others_addresses() {
 
     for family in Family::BOTH {
         let page = wget(&scenario, &left, (right.address(family), TOOLBOX_HTTP).into()).await;
-        assert_eq!(page.unwrap(), format!("{} {}\n", right.name, left.address(family)));
+        let page = page.unwrap();
+        assert_eq!((&page.pod, page.client), (&right.name, left.address(family)));
     }
 }
 
@@ -58,19 +60,24 @@ async fn cluster_ips_still_work() {
         caller = scenario.until_running("caller").await.pop();
     }
     for address in cluster_ips {
-        let address = address.parse().unwrap();
+        let address: std::net::IpAddr = address.parse().unwrap();
         let fetch = async || match &caller {
             None => Ok(Probe::from(Host::Node(2)).impatient().page(address, HTTP).await?.pod),
-            Some(caller) => {
-                let page = wget(&scenario, caller, SocketAddr::new(address, HTTP)).await?;
-                Ok(page.split(' ').next().unwrap_or_default().to_owned())
-            }
+            Some(caller) => anyhow::Ok(wget(&scenario, caller, (address, HTTP).into()).await?.pod),
         };
         assert_eq!(eventually("the ClusterIP is served", fetch).await, pod.name);
     }
 }
 
-async fn wget(scenario: &Scenario, pod: &RunningPod, server: SocketAddr) -> anyhow::Result<String> {
+/// From the pod's own cgroup, as a CNI may serve ClusterIPs and NodePorts at the socket.
+pub async fn wget(
+    scenario: &Scenario,
+    pod: &RunningPod,
+    server: SocketAddr,
+) -> anyhow::Result<Page> {
     let url = format!("http://{server}/");
-    scenario.kubectl(&["exec", &pod.name, "--", "timeout", "30", "wget", "-qO-", &url]).await
+    let page =
+        scenario.kubectl(&["exec", &pod.name, "--", "timeout", "5", "wget", "-qO-", &url]).await?;
+    let (pod, client) = page.trim().split_once(' ').context("the page has no client")?;
+    Ok(Page { pod: pod.into(), client: client.parse()? })
 }
