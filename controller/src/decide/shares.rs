@@ -50,7 +50,7 @@ impl Shares {
     }
 
     pub fn replace(&mut self, ip: IpAddr, old: Option<&Draw>, new: Option<&Draw>) {
-        let changes: [(_, fn(Load, Load) -> Load); 2] = [(old, Load::minus), (new, Load::plus)];
+        let changes = [(old, Load::minus as fn(_, _) -> _), (new, Load::plus)];
         for (draw, change) in changes {
             let Some(Draw { namespace, load, .. }) = draw else { continue };
             self.total = change(self.total, *load);

@@ -57,7 +57,11 @@ impl Fleet {
 
     async fn follow(&self, number: usize, token: &str, is_synced: &mut bool) -> Result<()> {
         let (reports, outgoing) = mpsc::unbounded_channel();
-        let send = |report| reports.send(Report { report: Some(report) });
+        let send = |report| {
+            reports
+                .send(Report { report: Some(report) })
+                .map_err(|_| anyhow::anyhow!("the stream has ended"))
+        };
         send(report::Report::Facts(facts(number)))?;
         let mut request = Request::new(UnboundedReceiverStream::new(outgoing));
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse()?);
