@@ -18,7 +18,7 @@ pub struct Traffic {
     pub dropped_packets: u64,
 }
 
-/// One address's share of the flow tables. CPUs update it without locks, and the agent's sweep
+/// One address's or namespace's share of the flow tables. CPUs update it without locks, and the agent's sweep
 /// corrects the drift.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]

@@ -1,6 +1,6 @@
 //! The tables of flows.
 //!
-//! It opens in `RECENT`, where it can be evicted, or in `SURGE` if its address is opening very
+//! It opens in `RECENT`, where it can be evicted, or in `SURGE` if its address or namespace is opening very
 //! many. Once the caller has shown that it gets the answers, it moves to `FLOWS`, where it cannot.
 //! When it closes it moves back, to carry its last packets. A move writes before it removes, so
 //! another CPU never misses the flow.
@@ -11,10 +11,13 @@ use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use lodestone_ebpf::{
-    Blocks, DropReason, Ending, Flow, FlowRole, FlowState, Protocol, Tick, Tuple,
+    Blocks, DropReason, Ending, Flow, FlowRole, FlowState, Protocol, Tick, Tuple, Usage,
 };
 
-use crate::maps::{ESTABLISHED, FLOWS, LISTED, RECENT, SURGE, USAGE, copy_out, entry, get};
+use crate::maps::{
+    ESTABLISHED, FLOWS, LISTED, NAMESPACE_USAGE, NAMESPACES, RECENT, SURGE, USAGE, copy_out, entry,
+    get,
+};
 use crate::packet::{Packet, Ports};
 use crate::ports;
 
@@ -26,6 +29,10 @@ static ALLOWANCE: Global<u32> = Global::new(0);
 
 /// An address may have this many established flows for each that is left for the others.
 const GREED: u32 = 8;
+/// The same for all the addresses of a namespace.
+const NAMESPACE_GREED: u32 = 12;
+/// A namespace may open as many flows as so many addresses.
+const NAMESPACE_ALLOWANCES: u32 = 4;
 
 const OWN_COPY: u32 = 0;
 const TWIN_COPY: u32 = 1;
@@ -172,18 +179,32 @@ pub fn begin(packet: &mut Packet, role: FlowRole, checked: u32) {
     packet.to = packet.tuple;
 }
 
+/// That of an address, and that of its namespace.
+#[inline(always)]
+fn usages(counters: u32) -> Option<[&'static mut Usage; 2]> {
+    let of_namespace = entry(NAMESPACE_USAGE.get_ptr_mut(*NAMESPACES.get(counters)?))?;
+    Some([entry(USAGE.get_ptr_mut(counters))?, of_namespace])
+}
+
 #[inline(always)]
 fn is_surging(counters: u32, now: Tick) -> bool {
-    let Some(usage) = entry(USAGE.get_ptr_mut(counters)) else { return true };
+    let Some([address, namespace]) = usages(counters) else { return true };
+    let allowance = ALLOWANCE.load();
+    !(may_open(address, allowance, now)
+        && may_open(namespace, NAMESPACE_ALLOWANCES * allowance, now))
+}
+
+#[inline(always)]
+fn may_open(usage: &mut Usage, allowance: u32, now: Tick) -> bool {
     if usage.tick != now {
         (usage.tick, usage.opened) = (now, 0);
     }
     // Past the allowance nothing is written, so that CPUs under a flood share no cache line.
-    let surging = usage.opened >= ALLOWANCE.load();
-    if !surging {
+    let may_open = usage.opened < allowance;
+    if may_open {
         usage.opened += 1;
     }
-    surging
+    may_open
 }
 
 /// Records both directions. [`Packet::opening`] comes with the answer's role. If the answers
@@ -263,7 +284,9 @@ pub fn establish(key: &Tuple, call: &mut Flow, answer_key: &Tuple, answer: &mut 
 fn has_room(counters: u32) -> bool {
     let Some(total) = ESTABLISHED.get(0) else { return false };
     let free = MAX_FLOWS.load().saturating_sub(*total);
-    USAGE.get(counters).is_some_and(|usage| usage.established < free * GREED)
+    usages(counters).is_some_and(|[address, namespace]| {
+        address.established < free * GREED && namespace.established < free * NAMESPACE_GREED
+    })
 }
 
 #[inline(always)]
@@ -271,8 +294,9 @@ fn count_established(flow: &Flow, change: i32) {
     if !flow.role.opens() {
         return;
     }
-    if let Some(usage) = entry(USAGE.get_ptr_mut(flow.counters)) {
-        usage.established = usage.established.saturating_add_signed(change);
+    if let Some([address, namespace]) = usages(flow.counters) {
+        address.established = address.established.saturating_add_signed(change);
+        namespace.established = namespace.established.saturating_add_signed(change);
     }
     if let Some(total) = entry(ESTABLISHED.get_ptr_mut(0)) {
         *total = total.saturating_add_signed(change);

@@ -93,6 +93,11 @@ pub static RECENT: LruHashMap<Tuple, Flow> = LruHashMap::pinned(SIZED, 0);
 pub static SURGE: LruHashMap<Tuple, Flow> = LruHashMap::pinned(SIZED, 0);
 #[map]
 pub static USAGE: Array<Usage> = Array::pinned(SIZED, 0);
+/// By an address's counters: the index of its namespace in `NAMESPACE_USAGE`.
+#[map]
+pub static NAMESPACES: Array<u32> = Array::pinned(SIZED, 0);
+#[map]
+pub static NAMESPACE_USAGE: Array<Usage> = Array::pinned(SIZED, 0);
 /// The sum of `established` over all addresses.
 #[map]
 pub static ESTABLISHED: Array<u32> = Array::pinned(1, 0);

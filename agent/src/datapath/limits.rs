@@ -21,7 +21,7 @@ pub struct Limits {
 
 impl Limits {
     /// `counting` is the size of the `TRAFFIC` in use, whose counts a smaller one would lose.
-    pub(super) fn map_sizes(self, cpus: usize, counting: u32) -> [(&'static str, u32); 18] {
+    pub(super) fn map_sizes(self, cpus: usize, counting: u32) -> [(&'static str, u32); 20] {
         let most = Load::most(self.max_addresses);
         let (endpoints, pods) = (most.endpoints as u32, (self.max_addresses * 2).max(1 << 16));
         // Beside each port's first page: an identity's, and one more for every eight endpoints.
@@ -51,6 +51,8 @@ impl Limits {
             ("RECENT", self.evictable_entries()),
             ("SURGE", self.evictable_entries()),
             ("USAGE", self.max_addresses),
+            ("NAMESPACES", self.max_addresses),
+            ("NAMESPACE_USAGE", self.max_addresses),
         ]
     }
 

@@ -8,6 +8,7 @@ mod hooks;
 mod limits;
 mod migration;
 mod mirror;
+mod namespaces;
 mod peers;
 mod pod_links;
 mod ports;
@@ -22,7 +23,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use aya::maps::{Map, MapInfo, RingBuf};
+use aya::maps::{Map, MapData, MapInfo, RingBuf};
 use aya::programs::{SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use lodestone_ebpf::{LAYOUT_VERSION, Note, Tick};
@@ -36,6 +37,7 @@ pub use self::fill::Fill;
 pub(crate) use self::hooks::{Displaced, FOREIGN_XDP, Hook, Hooks};
 pub use self::limits::Limits;
 pub use self::migration::Migration;
+use self::namespaces::Namespaces;
 pub(crate) use self::sweep::PAUSE_PER_SWEEP;
 pub use self::sweep::Sweeper;
 pub use self::tables::Tables;
@@ -89,10 +91,17 @@ impl Datapath {
             })?;
 
         migration.copy()?;
+        let namespaces = || -> Result<_> {
+            Ok(Map::Array(MapData::from_pin(maps.join("NAMESPACES"))?).try_into()?)
+        };
         Ok(Self {
             counters: Counters::open(&maps)?,
-            tables: Tables::adopt(&mut programs, Counters::open(&maps)?)?,
-            sweeper: Sweeper::new(&mut programs)?,
+            tables: Tables::adopt(
+                &mut programs,
+                Counters::open(&maps)?,
+                Namespaces::new(namespaces()?),
+            )?,
+            sweeper: Sweeper::new(&mut programs, namespaces()?)?,
             migration,
             programs,
         })

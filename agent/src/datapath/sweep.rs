@@ -17,19 +17,47 @@ pub const PAUSE_PER_SWEEP: u32 = 50;
 
 pub struct Sweeper {
     flows: HashMap<MapData, Tuple, Flow>,
-    usage: Array<MapData, Usage>,
+    namespaces: Array<MapData, u32>,
+    of_addresses: Counts,
+    of_namespaces: Counts,
     total: Array<MapData, u32>,
-    /// The addresses that had flows at the last sweep, by their counters.
+}
+
+/// The counts of established flows that the programs keep.
+struct Counts {
+    usage: Array<MapData, Usage>,
+    /// The slots that had flows at the last sweep.
     in_use: BTreeSet<u32>,
 }
 
+impl Counts {
+    fn new(programs: &mut Ebpf, name: &'static str) -> Result<Self> {
+        let usage: Array<_, Usage> = take_map(programs, name)?;
+        let slots = (0..).zip(usage.iter().flatten());
+        let in_use =
+            slots.filter(|(_, usage)| usage.established > 0).map(|(slot, _)| slot).collect();
+        Ok(Self { usage, in_use })
+    }
+
+    fn correct(&mut self, counts: &BTreeMap<u32, u32>) {
+        for slot in self.in_use.iter().chain(counts.keys()) {
+            let established = counts.get(slot).copied().unwrap_or(0);
+            // A slot is out of range only after the maps have shrunk.
+            let _ = self.usage.set(*slot, &Usage { established, ..Usage::zeroed() }, 0);
+        }
+        self.in_use =
+            counts.iter().filter(|(_, flows)| **flows > 0).map(|(slot, _)| *slot).collect();
+    }
+}
+
 impl Sweeper {
-    pub(super) fn new(programs: &mut Ebpf) -> Result<Self> {
+    pub(super) fn new(programs: &mut Ebpf, namespaces: Array<MapData, u32>) -> Result<Self> {
         Ok(Self {
             flows: take_map(programs, "FLOWS")?,
-            usage: take_map(programs, "USAGE")?,
+            namespaces,
+            of_addresses: Counts::new(programs, "USAGE")?,
+            of_namespaces: Counts::new(programs, "NAMESPACE_USAGE")?,
             total: take_map(programs, "ESTABLISHED")?,
-            in_use: BTreeSet::new(),
         })
     }
 
@@ -47,7 +75,7 @@ impl Sweeper {
 
     /// Returns how many flows are left.
     pub fn sweep(&mut self, now: Tick) -> Result<u32> {
-        let mut left: BTreeMap<_, _> = self.in_use.iter().map(|counters| (*counters, 0)).collect();
+        let mut left = BTreeMap::<u32, u32>::new();
         let mut walk = Walk::start();
         while let Some(batch) = walk.next_batch(&self.flows)? {
             for (key, flow) in batch {
@@ -64,18 +92,15 @@ impl Sweeper {
             }
         }
 
-        // A slot is out of range only after the maps have shrunk.
-        for (counters, established) in &left {
-            let _ = self.usage.set(
-                *counters,
-                &Usage { established: *established, ..Usage::zeroed() },
-                0,
-            );
+        let mut by_namespace = BTreeMap::new();
+        for (counters, flows) in &left {
+            *by_namespace.entry(self.namespaces.get(counters, 0).unwrap_or(0)).or_default() +=
+                flows;
         }
+        self.of_addresses.correct(&left);
+        self.of_namespaces.correct(&by_namespace);
         let total: u32 = left.values().sum();
         let _ = self.total.set(0, &total, 0);
-        self.in_use =
-            left.into_iter().filter(|(_, flows)| *flows > 0).map(|(slot, _)| slot).collect();
         Ok(total)
     }
 }

@@ -11,6 +11,7 @@ use lodestone_ebpf::{Blocks, Exit, Ip, Pod, Public};
 
 use super::addresses::Addresses;
 use super::mirror::Mirror;
+use super::namespaces::Namespaces;
 use super::peers::Peers;
 use super::pod_links::PodLinks;
 use super::ports::Ports;
@@ -24,6 +25,7 @@ pub struct Tables {
     addresses: Addresses,
     traffic: Counters,
     counter_slots: Slots<Ip>,
+    namespaces: Namespaces,
     pub(crate) ports: Ports,
     blocks: Mirror<Ip, Blocks>,
 
@@ -34,7 +36,11 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub(super) fn adopt(programs: &mut Ebpf, traffic: Counters) -> Result<Self> {
+    pub(super) fn adopt(
+        programs: &mut Ebpf,
+        traffic: Counters,
+        namespaces: Namespaces,
+    ) -> Result<Self> {
         let (addresses, pod_links) = (Addresses::adopt(programs)?, PodLinks::adopt(programs)?);
         let entries = || addresses.entries().iter();
         let counters =
@@ -55,6 +61,7 @@ impl Tables {
             blocks: Mirror::adopt(programs, "BLOCKS")?,
             addresses,
             traffic,
+            namespaces,
             ports,
             pod_links,
             pods,
@@ -87,6 +94,7 @@ impl Tables {
             )
         })?;
         self.traffic.count_for(claim, slot, is_new)?;
+        self.namespaces.put(slot, claim)?;
         Ok(slot)
     }
 
@@ -124,6 +132,7 @@ impl Tables {
             self.addresses.remove(&ip)?;
         }
         self.counter_slots.release(&ip);
+        self.namespaces.remove(counters);
         self.write_pod(ip)
     }
 

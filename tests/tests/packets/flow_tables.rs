@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use lodestone_agent::datapath::{self, Limits};
 use lodestone_ebpf::Flow;
+use lodestone_proto::agent as wire;
 
 use crate::build::{Body, Packet, ends_of, packet, tcp, udp};
 use crate::rig::{LIMITS, Node, Outcome, VARIANTS, Variant};
@@ -88,7 +89,7 @@ fn a_syn_flood_evicts_neither_connections_nor_another_tenants_handshakes() {
 }
 
 #[test]
-fn one_address_cannot_fill_the_table_and_its_further_connections_are_served() {
+fn no_address_or_namespace_can_fill_the_table_and_further_connections_are_served() {
     let mut server = Server::new(VARIANTS[0], Limits { max_flows: 90, ..LIMITS });
     (1..=200).for_each(|port| server.connect(port));
     assert_eq!(server.established_in(0), 80);
@@ -100,10 +101,17 @@ fn one_address_cannot_fill_the_table_and_its_further_connections_are_served() {
     server.client_sends(200, ".");
     assert_eq!(server.established_in(0), 80, "the room went to a connection that waited");
 
-    server.frontend.set_ip(server.v.public(129));
-    server.node.serve(&[server.v.service(server.frontend, 1, &[(1, 2, true)])]);
-    (301..=305).for_each(|port| server.connect(port));
-    assert_eq!(server.established_in(0), 85, "there is room for another address");
+    for (host, claim, established) in
+        [(129, "tenant/more", 84), (130, "tenant/most", 84), (131, "other/web", 89)]
+    {
+        server.frontend.set_ip(server.v.public(host));
+        let service = server.v.service(server.frontend, 1, &[(1, 2, true)]);
+        let addresses = vec![wire::Address { claim: claim.into(), ..service }];
+        server.node.programmer.accept(wire::Update { addresses, ..Default::default() });
+        server.node.program();
+        (0..5).for_each(|number| server.connect(10 * u16::from(host) + number));
+        assert_eq!(server.established_in(0), established, "with {claim}");
+    }
 }
 
 #[test]
