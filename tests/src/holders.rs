@@ -25,7 +25,8 @@ impl Class {
     pub async fn on(scenario: &Scenario, nodes: &[Host]) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         // Clear of the nodes, the default class, and the addresses that other scenarios name.
-        let mut blocks = (56..128).step_by(4).filter(|first| *first != 100);
+        let blocks = (52..128).step_by(4).filter(|first| *first != 100);
+        let mut blocks = blocks.chain([44, 36, 32, 24, 20, 16]);
         let first = blocks.nth(NEXT.fetch_add(1, Ordering::Relaxed)).expect("a block is left");
         let ranges = [format!("203.0.113.{first}/30"), format!("2001:db8:113::3:{first}0/126")];
         Self::with_ranges(scenario, &ranges.each_ref().map(String::as_str), nodes).await

@@ -14,9 +14,9 @@ pub struct Limits {
     /// The memory for counters that each CPU has to itself. Further addresses' counters are shared.
     #[arg(skip = 24_000_000_usize)]
     pub own_counter_bytes: usize,
-    /// The room for source ranges and for destinations, in place of what the limits call for.
+    /// The room in each table that tenants fill, in place of what their limits call for.
     #[arg(skip)]
-    pub networks: Option<u32>,
+    pub entries: Option<u32>,
 }
 
 impl Limits {
@@ -27,9 +27,10 @@ impl Limits {
         // Beside each port's first page: an identity's, and one more for every eight endpoints.
         let ports = most.ports as u32 + endpoints / 8;
         // A tree takes no memory until it is filled. A new list is written before the old one goes.
-        let sources = self.networks.unwrap_or(2 * most.source_ranges as u32);
-        let destinations =
-            self.networks.unwrap_or(2 * MAX_POD_LINKS * DESTINATIONS_OF_AN_IDENTITY as u32);
+        let sources = 2 * most.source_ranges as u32;
+        let destinations = 2 * MAX_POD_LINKS * DESTINATIONS_OF_AN_IDENTITY as u32;
+        let [ports, endpoints, sources, destinations] =
+            [ports, endpoints, sources, destinations].map(|room| self.entries.unwrap_or(room));
         let own_counters = (self.own_counter_bytes / size_of::<Traffic>() / cpus) as u32;
         [
             ("ADDRESSES", self.max_addresses + pods),
@@ -84,7 +85,7 @@ mod tests {
             max_addresses: 32_768,
             max_flows: 1,
             own_counter_bytes: 24_000_000,
-            networks: None,
+            entries: None,
         };
         let size = |cpus, counting| {
             limits.map_sizes(cpus, counting).into_iter().find(|(name, _)| *name == "TRAFFIC")

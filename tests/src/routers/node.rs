@@ -36,7 +36,7 @@ pub struct Node {
 impl Node {
     pub fn new(cable: &Cable, hook: Hook) -> Result<Self> {
         let limits =
-            Limits { max_addresses: 16, max_flows: 16, own_counter_bytes: 0, networks: None };
+            Limits { max_addresses: 16, max_flows: 16, own_counter_bytes: 0, entries: Some(4096) };
         let mut opened = Datapath::open(Path::new(PINS), limits, false)?;
         match hook {
             Hook::Xdp => {

@@ -65,8 +65,8 @@ async fn large_objects_work_or_are_refused_and_another_tenant_is_served() {
     let nat = Attached::until_ready(&greedy, "nat").await;
     Probe::from(&nat.pod).leaves_as(&nat.addresses, &Server::outside()).await.unwrap();
 
-    // Admission cannot count the networks of an annotation.
-    let annotation = json!({lodestone_api::SOURCE_RANGES_ANNOTATION: wide_ranges(120).join(",")});
+    // Admission does not count those of the older annotation.
+    let annotation = json!({lodestone_api::SOURCE_RANGES_ANNOTATION: source_ranges(Family::V4, 10_001).join(",")});
     let patch = json!({"metadata": {"annotations": annotation}, "spec": {"loadBalancerSourceRanges": null}});
     greedy.patch::<Service>("web", patch).await;
     until_reason(&greedy, "web", READY, "TooManySourceRanges").await;

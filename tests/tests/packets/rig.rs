@@ -123,7 +123,7 @@ pub struct Node {
 
 /// The first address has counters for each CPU, and the others have shared ones.
 pub const LIMITS: Limits =
-    Limits { max_addresses: 64, max_flows: 8192, own_counter_bytes: 0, networks: None };
+    Limits { max_addresses: 64, max_flows: 8192, own_counter_bytes: 0, entries: Some(4096) };
 
 impl Node {
     pub fn new(number: u8, hook: Hook) -> Self {

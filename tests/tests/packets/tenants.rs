@@ -13,7 +13,7 @@ use crate::network::pod_link;
 use crate::rig::{LIMITS, Outcome, VARIANTS, Variant};
 use crate::table::{check, from_wire};
 
-const TINY: Limits = Limits { networks: Some(64), ..LIMITS };
+const TINY: Limits = Limits { entries: Some(64), ..LIMITS };
 
 fn networks(count: u8) -> Vec<String> {
     (0..count).map(|number| format!("192.0.2.{}/32", 2 * number)).collect()

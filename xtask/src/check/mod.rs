@@ -181,6 +181,10 @@ impl Part {
 
     /// In a process of the lowest priority. Returns what it printed.
     fn run_apart(self) -> Result<String> {
-        command("nice").arg("-n19").arg(session::xtask_path()?).args(["test", &self.name()]).read()
+        // Where the kernel shares the CPU among sessions, `nice` counts only within one.
+        let lower = r#"echo 19 2>/dev/null >/proc/self/autogroup; exec nice -n19 "$@""#;
+        let mut apart = command("setsid");
+        apart.args(["--wait", "sh", "-c", lower, "sh"]).arg(session::xtask_path()?);
+        apart.args(["test", &self.name()]).read()
     }
 }
