@@ -163,6 +163,8 @@ impl Guest {
     /// Moves the guest's cable to this pod's `net1`. Its addresses and connections stay.
     pub fn plug_into(&self, pod: &RunningPod) {
         self.place().command("ip").args(["link", "delete", "eth0"]).read().ok();
+        // Multus may have made one.
+        Place::from(pod).command("ip").args(["link", "delete", "net1"]).read().ok();
         let pod = Place::from(pod);
         pod.ip(&format!("link add net1 type veth peer name eth0 netns {}", self.0.id()));
         for (place, link, [v4, v6]) in

@@ -12,12 +12,13 @@ use lodestone_tests::manifest::{
     HTTP, TCP_ECHO, TOOLBOX_HTTP, UDP_ECHO, claim, identity, service, toolbox,
 };
 use lodestone_tests::{
-    Attached, Capture, Class, Estate, Family, Guest, Host, Namespace, Place, Probe, RunningPod,
-    Scenario, Server, eventually, until_held,
+    Attached, Capture, Class, Estate, Family, Guest, Host, Lab, Namespace, Place, Probe,
+    RunningPod, Scenario, Server, eventually, until_held,
 };
 use serde_json::json;
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
+use xtask::lab::Cni;
 use xtask::workspace;
 
 use crate::pod_network::wget;
@@ -221,6 +222,16 @@ async fn vpcs_with_the_same_addresses_leave_as_their_own() {
 /// Applies the guide's example as it is. Only its claim is made first, to be in `class`.
 async fn apply_example(namespace: &Namespace, class: &Class) -> (Vec<IpAddr>, Vec<RunningPod>) {
     namespace.create::<PublicIPClaim>(class.claim("vpc")).await;
+    if Lab::attach().unwrap().options().cni == Cni::Multus {
+        let config = json!({"cniVersion": "1.0.0", "type": "bridge", "bridge": "vpc"}).to_string();
+        let network = json!({
+            "apiVersion": "k8s.cni.cncf.io/v1",
+            "kind": "NetworkAttachmentDefinition",
+            "metadata": {"name": "vpc"},
+            "spec": {"config": config},
+        });
+        namespace.feed_kubectl(&["apply", "-f-"], &network.to_string()).await.unwrap();
+    }
     let example = workspace::root().join("deploy/examples/vpc-gateway.yaml");
     namespace.kubectl(&["apply", "-f", example.to_str().unwrap()]).await.unwrap();
     let gateways = namespace.until_running("gateway").await;

@@ -100,7 +100,8 @@ pub const CILIUM: &[Lab] = &[
         flags: &[
             "--cni=cilium",
             "--cilium-mode=native",
-            "--cni-set=extraConfig.enable-extended-ip-protocols=True",
+            // Helm would make a boolean of `true`, and the chart needs text.
+            "--cni-set=extraConfig.enable-extended-ip-protocols=t",
         ],
         suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy"])],
     },
