@@ -161,12 +161,13 @@ async fn stays_as_it_is_inside(scenario: &Scenario, pod: &RunningPod, peer: &Run
                 eventually("it is called", async || client.page(node, pods_port).await).await;
             assert_eq!([&out.pod, &back.pod], [&peer.name, &pod.name]);
         }
-        // The CNI masquerades this, as ever.
+        // The CNI masquerades this, or with native routing does not.
         let node = Host::Node(3).address(family);
         let filter = format!("dst host {node} and udp dst port 7009");
         let at_node = Capture::start(Host::Node(3), &filter);
         caller.udp(node, 7009).unwrap().send(&[]).await.unwrap();
-        assert_eq!(at_node.until("the datagram", |_| true).await.source, pod.node.address(family));
+        let source = at_node.until("the datagram", |_| true).await.source;
+        assert!([pod.node.address(family), own].contains(&source), "{source}");
     }
 }
 
