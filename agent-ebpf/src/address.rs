@@ -1,35 +1,36 @@
-//! The IP addresses that the programs take an interest in. Public addresses and local pods share
-//! one map, so that anyone else's packet costs one look-up.
+//! The values of `ADDRESSES`. Public addresses and local pods share that map, so that a packet for
+//! neither costs one look-up.
 
 use bytemuck::{Zeroable, must_cast, must_cast_ref};
 
 use crate::{Ip, Mac, NodeSlot};
 
-/// A [`Public`] or a [`Pod`].
+/// A [`PublicAddress`] or a [`LocalPod`]. Their first words have no value in common, and tell them apart.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, Zeroable)]
-pub struct Address([u64; 8]);
+pub struct AddressEntry([u64; 8]);
 
-impl Address {
+impl AddressEntry {
     #[inline(always)]
-    pub fn public(&self) -> Option<&Public> {
-        Some(must_cast_ref::<_, Public>(self)).filter(|public| public.service.0 < Exit::USUAL.0)
+    pub fn public(&self) -> Option<&PublicAddress> {
+        Some(must_cast_ref::<_, PublicAddress>(self))
+            .filter(|public| public.mode.0 < SnatMode::CNI.0)
     }
 
     #[inline(always)]
-    pub fn pod(&self) -> Option<&Pod> {
-        Some(must_cast_ref::<_, Pod>(self)).filter(|pod| pod.exit.0 >= Exit::USUAL.0)
+    pub fn pod(&self) -> Option<&LocalPod> {
+        Some(must_cast_ref::<_, LocalPod>(self)).filter(|pod| pod.snat.0 >= SnatMode::CNI.0)
     }
 }
 
-impl From<Public> for Address {
-    fn from(public: Public) -> Self {
+impl From<PublicAddress> for AddressEntry {
+    fn from(public: PublicAddress) -> Self {
         must_cast(public)
     }
 }
 
-impl From<Pod> for Address {
-    fn from(pod: Pod) -> Self {
+impl From<LocalPod> for AddressEntry {
+    fn from(pod: LocalPod) -> Self {
         must_cast(pod)
     }
 }
@@ -37,81 +38,84 @@ impl From<Pod> for Address {
 /// What a public address is used for.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, Zeroable)]
-pub struct Service(u32);
+pub struct AddressMode(u32);
 
-impl Service {
-    /// Nothing: it is held, and silent.
-    pub const NONE: Self = Self(0);
-    /// Services' ports, an outbound identity's, or both.
+impl AddressMode {
+    /// A claim holds the address, and nothing uses it. The node does not answer for it.
+    pub const UNATTACHED: Self = Self(0);
+    /// Services, an outbound identity or both use ports of the address.
     pub const PORTS: Self = Self(1);
-    /// One pod has all of it.
-    pub const WHOLE: Self = Self(2);
+    /// One pod has every port and protocol, by one-to-one NAT.
+    pub const ONE_TO_ONE: Self = Self(2);
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, Zeroable)]
-pub struct Public {
-    pub service: Service,
+pub struct PublicAddress {
+    pub mode: AddressMode,
     /// The index of its [`Traffic`](crate::Traffic) and [`Usage`](crate::Usage).
     pub counters: u32,
     /// The link on which this node answers ARP or NDP for it, or 0.
     pub attracted_on: u32,
-    /// For a whole address: the pod's node, and on that node, its link and address.
+    /// With one-to-one NAT, the pod's node. That node also has `pod_link` and `pod`.
     pub node: NodeSlot,
     /// Non-zero if this node serves an endpoint outside the cluster.
     pub has_external: u8,
-    /// Non-zero if its flows may take [`Shortcut`](crate::Shortcut)s.
+    /// Non-zero if its flows may be [offloaded](crate::OffloadedFlow).
     pub has_fast_path: u8,
     pub pod_link: u32,
-    /// The link that its packets must leave by, if the node's routes would not take them there,
-    /// to `gateway` or, if that is unset, to the MAC `router`.
+    /// The egress route: the link that packets from this address must leave by, or 0 to follow the
+    /// node's own routes. The next hop is `gateway` or, if that is unset, the MAC `router`.
     pub out_link: u32,
     pub pod: Ip,
     pub gateway: Ip,
     pub router: Mac,
-    /// The node that sends its packets for this one, if this one cannot.
+    /// The node to tunnel packets from this address to, if this node has no link that may send them.
     pub relay: NodeSlot,
 }
 
-/// How a pod leaves the cluster.
+/// How the source of a pod's packets is translated when they leave the cluster.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, Zeroable)]
-pub struct Exit(u32);
+pub struct SnatMode(u32);
 
-impl Exit {
-    /// As the CNI sees fit. It has no identity.
-    pub const USUAL: Self = Self(0x100);
-    /// Not at all: its identity has no address of this family yet.
+impl SnatMode {
+    /// The pod has no identity, so the CNI decides.
+    pub const CNI: Self = Self(0x100);
+    /// The packets are dropped, as the pod's identity has no address of this family yet.
     pub const BLOCKED: Self = Self(0x101);
-    pub const WHOLE: Self = Self(0x102);
+    pub const ONE_TO_ONE: Self = Self(0x102);
+    /// The pod shares the address with others, on this node's port blocks.
     pub const SHARED: Self = Self(0x103);
 }
 
 /// A pod on this node that is behind a public address, or has an identity.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, Zeroable)]
-pub struct Pod {
-    pub exit: Exit,
-    /// Those of `leaves_as`.
+pub struct LocalPod {
+    pub snat: SnatMode,
+    /// The [`PublicAddress::counters`] of `leaves_as`.
     pub counters: u32,
-    /// Its own link, or 0 if that is not known. No other pod's may carry this source.
+    /// The pod's link, or 0 if it is not known. A packet with this source on another pod's link is forged.
     pub link: u32,
     /// The link on which the kernel routes its packets: its own, their bridge, or 0 if unknown,
     /// as it is in Open vSwitch.
     pub routed_on: u32,
-    /// Changes if the node's port blocks are replaced, rather than added to.
+    /// Identifies the node's port blocks. It changes when they are replaced, and not when they grow.
     pub grant: u32,
     pub padding: [u32; 7],
+    /// The address of the pod's identity.
     pub leaves_as: Ip,
 }
 
-impl Pod {
+impl LocalPod {
     #[inline(always)]
     pub fn is_in_open_vswitch(&self) -> bool {
         self.link != 0 && self.routed_on == 0
     }
 
+    /// A pod with no identity.
     pub fn ordinary(link: u32, routed_on: u32) -> Self {
-        Self { exit: Exit::USUAL, counters: u32::MAX, link, routed_on, ..Self::zeroed() }
+        Self { snat: SnatMode::CNI, counters: u32::MAX, link, routed_on, ..Self::zeroed() }
     }
 }

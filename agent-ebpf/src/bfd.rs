@@ -1,4 +1,4 @@
-//! A BFD session that the programs keep up, whatever the agent is doing.
+//! BFD offload: the programs answer the router, so a session outlasts a busy or restarting agent.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -7,15 +7,17 @@ use crate::{Ip, Port};
 /// A control packet with no authentication, as it is on the wire.
 pub type BfdPacket = [u64; 3];
 
-/// Its key is our discriminator.
+/// A session that is up, keyed by the local discriminator.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct BfdSession {
     pub local: Ip,
     pub remote: Ip,
-    /// The programs write these two: the router's last packet, and its time in nanoseconds.
+    /// When `heard` arrived, in nanoseconds.
     pub heard_at: u64,
+    /// The router's last packet, which the programs write.
     pub heard: BfdPacket,
+    /// The packet to answer with, which the agent writes.
     pub answer: BfdPacket,
     pub link: u32,
     pub source_port: Port,

@@ -13,13 +13,13 @@ pub struct Traffic {
     pub in_bytes: u64,
     pub out_packets: u64,
     pub out_bytes: u64,
-    /// Sent on to another node.
+    /// Packets that this node sent on to the pod's node.
     pub steered_packets: u64,
     pub dropped_packets: u64,
 }
 
-/// One address's or namespace's share of the flow tables. CPUs update it without locks, and the agent's sweep
-/// corrects the drift.
+/// One address's or namespace's share of the flow tables. CPUs update it without locks, and the
+/// agent's sweep corrects the drift.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Usage {
@@ -71,18 +71,18 @@ drop_reasons! {
 }
 
 impl DropReason {
-    /// The counters' number, with room for reasons to come.
+    /// The size of the `DROPS` map, with room for reasons to come.
     pub const SLOTS: u32 = 64;
 
-    /// Whether the agent answers such a packet, or gives it another try.
+    /// Whether such a packet goes to the agent's slow path, for an answer or another try.
     #[inline(always)]
-    pub const fn is_an_errand(self) -> bool {
-        matches!(self, Self::NoEndpoint | Self::TtlExpired) || self.may_be_mended()
+    pub const fn is_punted(self) -> bool {
+        matches!(self, Self::NoEndpoint | Self::TtlExpired) || self.is_recoverable()
     }
 
     /// Whether the agent may yet get the packet through, and so is the one to count it.
     #[inline(always)]
-    pub const fn may_be_mended(self) -> bool {
+    pub const fn is_recoverable(self) -> bool {
         matches!(self, Self::TooBig | Self::OrphanFragment)
     }
 }

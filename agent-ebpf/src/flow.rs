@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Endpoint, FrontendKey, Ip, Mac, Port, Protocol, mix};
+use crate::{Endpoint, FrontendKey, Ip, Mac, Port, Protocol, Tick, mix};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -70,7 +70,7 @@ impl Tuple {
             && self.dst_port.0 == other.src_port.0
     }
 
-    /// The same on every node, whatever its byte order.
+    /// The hash that chooses a bucket. Every node computes the same, whatever its byte order.
     #[inline(always)]
     pub const fn hash(&self) -> u64 {
         self.hash_with(self.src_port)
@@ -82,24 +82,6 @@ impl Tuple {
         let hash = mix(u64::from_le(self.dst.0[1]), ports);
         let hash = mix(hash, u64::from_le(self.src.0[0]));
         mix(mix(hash, u64::from_le(self.src.0[1])), 0)
-    }
-}
-
-/// The monotonic clock in units of 2³⁰ ns, about a second.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-pub struct Tick(pub u32);
-
-impl Tick {
-    #[inline(always)]
-    pub const fn from_nanos(nanos: u64) -> Self {
-        Self((nanos >> 30) as u32)
-    }
-
-    /// At least `seconds` later.
-    #[inline(always)]
-    pub const fn after(self, seconds: u32) -> Self {
-        Self(self.0 + seconds)
     }
 }
 
@@ -115,18 +97,18 @@ impl FlowRole {
     /// From the pod to a client that those routes would reach past our programs. The pod sees
     /// the public address as its client, and the reply goes the way the request came.
     pub const REPLY_VIA: Self = Self(3);
-    /// The same, for a client on this node.
+    /// Like [`Self::REPLY_VIA`], for a client on this node: the reply re-enters the node.
     pub const REPLY_INWARD: Self = Self(4);
-    /// No translation: this node has asked the others for the flow.
-    pub const ASKED: Self = Self(5);
+    /// Not a translation: this node has sent the flow's packets down the daisy chain.
+    pub const CHAINED: Self = Self(5);
     /// From a pod with an outbound identity.
     pub const OUTBOUND: Self = Self(6);
-    /// The answer to that.
-    pub const RETURN: Self = Self(7);
+    /// From an outside server to such a pod.
+    pub const OUTBOUND_REPLY: Self = Self(7);
 
-    /// Whether this is the direction that opened the flow.
+    /// Whether this is the original direction, which opened the flow.
     #[inline(always)]
-    pub const fn opens(self) -> bool {
+    pub const fn is_original(self) -> bool {
         matches!(self, Self::REQUEST | Self::OUTBOUND)
     }
 
@@ -142,16 +124,16 @@ pub struct FlowState(u8);
 
 impl FlowState {
     pub const OPENING: Self = Self(1);
-    /// The called side has answered.
-    pub const ANSWERED: Self = Self(2);
-    /// The caller has shown that it got an answer, and the flow is safe from eviction.
+    /// A reply has been seen.
+    pub const REPLIED: Self = Self(2);
+    /// The originator has shown that it got the reply, and the flow is safe from eviction.
     pub const ESTABLISHED: Self = Self(3);
-    /// It would be established, but that table has no room for its address.
-    pub const OVERFLOW: Self = Self(4);
+    /// The flow is established, but stays in an LRU table as its address has used up its share.
+    pub const EVICTABLE: Self = Self(4);
     pub const CLOSED: Self = Self(5);
 }
 
-/// What one side of an open connection has been sent of its end. Anyone can forge a FIN or a reset,
+/// How far one side of an open connection has been told of its end. Anyone can forge a FIN or a reset,
 /// so neither counts until the side that got it has agreed.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -165,13 +147,14 @@ impl Ending {
     pub const RESET: Self = Self(3);
 }
 
-/// One direction of a flow. Its key is the packet's tuple; its twin's is `to`, reversed.
+/// One direction of a flow. Its key is the packet's tuple. The reverse entry's key is `to`, reversed.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
+    /// The tuple after translation.
     pub to: Tuple,
     pub seen: Tick,
-    /// The [`local_set`](crate::Frontend::local_set) or [`grant`](crate::Pod::grant) under which
+    /// The [`local_set`](crate::Frontend::local_set) or [`grant`](crate::LocalPod::grant) under which
     /// the flow was last found good.
     pub checked: u32,
     /// The TCP number that the other side must show, and that a forger cannot know. While the flow
@@ -182,10 +165,10 @@ pub struct Flow {
     pub via_mac: Mac,
     pub role: FlowRole,
     pub state: FlowState,
-    /// As in [`Public`](crate::Public).
+    /// The address's [`counters`](crate::PublicAddress::counters).
     pub counters: u32,
-    /// Non-zero if it was opened beyond its address's allowance.
-    pub surge: u8,
+    /// Non-zero if it was opened beyond its address's allowance, and so is in the overflow table.
+    pub is_overflow: u8,
     pub ending: Ending,
     /// With [`Ending::FIN_SEEN`]: the low half of the acknowledgement that the FIN calls for.
     pub fin: u16,
@@ -205,22 +188,24 @@ impl Flow {
         let limit = match (self.state, self.to.protocol) {
             _ if self.ending == Ending::RESET => Self::TRANSIENT_IDLE_SECONDS,
             (FlowState::CLOSED, _) => Self::TRANSIENT_IDLE_SECONDS,
-            (FlowState::ESTABLISHED | FlowState::OVERFLOW, Protocol::TCP) => Self::TCP_IDLE_SECONDS,
+            (FlowState::ESTABLISHED | FlowState::EVICTABLE, Protocol::TCP) => {
+                Self::TCP_IDLE_SECONDS
+            }
             (_, Protocol::TCP) => Self::TRANSIENT_IDLE_SECONDS,
             _ => Self::UDP_IDLE_SECONDS,
         };
         now > seen.after(limit)
     }
 
-    /// The same, when ports are short: one exchange over UDP, or a connection that is closed or
-    /// half closed, yields early.
+    /// Whether this flow must give up its port when ports are short. One exchange over UDP, and a
+    /// connection that is closed or half closed, do so before they are idle.
     #[inline(always)]
-    pub fn is_spare(&self, twin: &Self, seen: Tick, now: Tick) -> bool {
+    pub fn is_spare(&self, reverse: &Self, seen: Tick, now: Tick) -> bool {
         let is_half_closed =
-            self.ending == Ending::FIN_ACKNOWLEDGED || twin.ending == Ending::FIN_ACKNOWLEDGED;
+            self.ending == Ending::FIN_ACKNOWLEDGED || reverse.ending == Ending::FIN_ACKNOWLEDGED;
         match self.state {
             FlowState::CLOSED => now > seen.after(1),
-            FlowState::ESTABLISHED | FlowState::OVERFLOW if !is_half_closed => {
+            FlowState::ESTABLISHED | FlowState::EVICTABLE if !is_half_closed => {
                 self.is_idle(seen, now)
             }
             _ => now > seen.after(Self::TRANSIENT_IDLE_SECONDS),

@@ -8,32 +8,35 @@ mod address;
 mod bfd;
 mod counters;
 mod flow;
+mod frontend;
+pub mod frontend_cache;
 mod net;
 mod node;
-mod outbound;
+mod offload;
+pub mod prefilter;
+mod prefix;
 mod probe;
-pub mod quick;
-mod shortcut;
-pub mod sieve;
-mod state;
+mod punt;
+mod snat;
 
-pub use address::{Address, Exit, Pod, Public, Service};
+pub use address::{AddressEntry, AddressMode, LocalPod, PublicAddress, SnatMode};
 pub use bfd::{BfdPacket, BfdSession};
 pub use counters::{DropReason, Traffic, Usage};
-pub use flow::{Ending, Flow, FlowRole, FlowState, Tick, Tuple};
-pub use net::{Ip, Mac, Port, Protocol, mix};
-pub use node::{ERRAND_ETHER_TYPE, Errand, Note, ThisNode, tunnel};
-pub use outbound::{Blocks, CHECKED_PRIORITY, Destination, MAX_POD_LINKS, PodLink};
-pub use probe::{Probe, ProbeKey};
-pub use quick::QuickPort;
-pub use shortcut::{Shortcut, Way};
-pub use state::{
-    Affinity, BUCKETS_PER_PAGE, Endpoint, Frontend, FrontendKey, Hop, Link, MAX_NODES, NodeSlot,
-    Peer, SearchPage, SourceList,
+pub use flow::{Ending, Flow, FlowRole, FlowState, Tuple};
+pub use frontend::{
+    Affinity, BUCKETS_PER_PAGE, ChainHop, ChainPage, Frontend, FrontendKey, SourceList,
 };
+pub use frontend_cache::CachedFrontend;
+pub use net::{Endpoint, Ip, Mac, Port, Protocol, Tick, mix};
+pub use node::{MAX_NODES, NodeSlot, Peer, ThisNode, Uplink, tunnel};
+pub use offload::{OffloadPath, OffloadedFlow};
+pub use prefix::PrefixKey;
+pub use probe::{Probe, ProbeKey};
+pub use punt::{Notification, PUNT_ETHER_TYPE, Punt};
+pub use snat::{Blocks, CHECKED_PRIORITY, MAX_POD_LINKS, PodLink};
 
-/// Names the maps' layouts in the pins' path. Raise it when a key or value changes: the agent's
-/// `migration` module says what may.
+/// The version in the pinned maps' path. Raise it when a key or a value changes. The agent's
+/// `migration` module says which changes it can migrate.
 pub const LAYOUT_VERSION: u32 = 1;
 
 #[cfg(not(target_arch = "bpf"))]
@@ -47,6 +50,6 @@ macro_rules! stored_in_maps {
 
 #[cfg(not(target_arch = "bpf"))]
 stored_in_maps! {
-    Address, BfdSession, Blocks, Destination, Endpoint, Flow, Frontend, FrontendKey, Ip, Link, ThisNode, Mac,
-    Peer, PodLink, Port, QuickPort, SearchPage, Shortcut, Traffic, Tuple, Usage
+    AddressEntry, BfdSession, Blocks, PrefixKey, Endpoint, Flow, Frontend, FrontendKey, Ip, Uplink, ThisNode, Mac,
+    Peer, PodLink, Port, CachedFrontend, ChainPage, OffloadedFlow, Traffic, Tuple, Usage
 }

@@ -1,4 +1,4 @@
-//! Addresses and ports, in the byte order of the wire.
+//! The basic values of the maps. Addresses and ports are in network byte order.
 
 use core::fmt;
 use core::net::{IpAddr, Ipv6Addr};
@@ -106,6 +106,24 @@ impl Protocol {
     pub const SCTP: Self = Self(132);
 }
 
+/// An address and a port.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Endpoint {
+    pub ip: Ip,
+    pub port: Port,
+    /// Non-zero for a server outside the cluster, whose replies come back from the wire.
+    pub is_external: u16,
+    padding: u32,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub const fn new(ip: Ip, port: Port) -> Self {
+        Self { ip, port, is_external: 0, padding: 0 }
+    }
+}
+
 /// An Ethernet address, as the three words that BPF copies it in.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
@@ -122,7 +140,7 @@ impl Mac {
         bytemuck::cast(self.0)
     }
 
-    /// See [`Ip::is`].
+    /// `==` without the call to `memcmp`.
     #[inline(always)]
     pub const fn is(&self, other: &Self) -> bool {
         (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) | (self.0[2] ^ other.0[2]) == 0
@@ -139,6 +157,24 @@ impl fmt::Display for Mac {
 impl fmt::Debug for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// The monotonic clock in units of 2³⁰ ns, about a second.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Tick(pub u32);
+
+impl Tick {
+    #[inline(always)]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self((nanos >> 30) as u32)
+    }
+
+    /// At least `seconds` later.
+    #[inline(always)]
+    pub const fn after(self, seconds: u32) -> Self {
+        Self(self.0 + seconds)
     }
 }
 

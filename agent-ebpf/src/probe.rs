@@ -11,7 +11,7 @@ use siphasher::sip::SipHasher24;
 pub struct ProbeKey(pub [u64; 2]);
 
 impl ProbeKey {
-    /// What shows that a tunnelled packet is from a node, and not from one of its pods.
+    /// The cookie that shows that a tunnelled packet is from a node, and not from one of its pods.
     pub fn tunnel_cookie(&self) -> u64 {
         self.sign(&[u64::from_le_bytes(*b"LODEv1 >")])
     }
@@ -30,7 +30,7 @@ impl ProbeKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Probe {
     pub kind: u64,
-    /// The node that is asked.
+    /// The ID of the node that is probed.
     pub node: u64,
     /// Random, so that no answer can be recorded and played back.
     pub nonce: u64,

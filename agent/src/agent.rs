@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lodestone_ebpf::{DropReason, Ip, Note};
+use lodestone_ebpf::{DropReason, Ip, Notification};
 use lodestone_proto::agent::{Ack, Facts, PortDemand, Problem};
 use lodestone_proto::succession::is_lost;
 use tokio::sync::watch;
@@ -84,11 +84,11 @@ impl Agent {
     }
 
     /// Returns whether anything has changed.
-    pub fn on_note(&mut self, note: &Note) -> bool {
-        if note.kind == Note::VISITOR {
+    pub fn on_note(&mut self, note: &Notification) -> bool {
+        if note.kind == Notification::UNKNOWN_ROUTER {
             return self.uplinks.learn_router(&self.known.host, note);
         }
-        if note.kind == Note::UNTRANSLATED {
+        if note.kind == Notification::UNTRANSLATED {
             return self.on_untranslated(note);
         }
         let blocks = self.programmer.programmed(&note.address).map_or(0, |address| address.blocks);
@@ -99,7 +99,7 @@ impl Agent {
     }
 
     /// Such a drop may be the first sign that another program has changed our hooks or rules.
-    fn on_untranslated(&mut self, note: &Note) -> bool {
+    fn on_untranslated(&mut self, note: &Notification) -> bool {
         let now = Instant::now();
         let is_due = self.known.inspected.is_none_or(|then| now > then + INSPECT_AT_MOST_EVERY);
         if is_due {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use lodestone_ebpf::{Mac, Note};
+use lodestone_ebpf::{Mac, Notification};
 use lodestone_proto::agent as wire;
 
 use crate::datapath::{FOREIGN_XDP, Hook, Hooks};
@@ -53,7 +53,7 @@ impl Uplinks {
     }
 
     /// A visitor from another network has come through a router. Returns whether that is news.
-    pub fn learn_router(&mut self, host: &Host, visitor: &Note) -> bool {
+    pub fn learn_router(&mut self, host: &Host, visitor: &Notification) -> bool {
         let (from, address) = (IpAddr::from(visitor.from), IpAddr::from(visitor.address));
         // A link with no address has no subnet to go by.
         let is_nearby = IpNet::new(address, if address.is_ipv4() { 24 } else { 64 })

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use aya::maps::{Map, MapData};
 use lodestone_cni::guard::{self, Labels};
 use lodestone_cni::{ANSWER_TIMEOUT, Answer, Attachment, Interface, Request, Settings, socket};
-use lodestone_ebpf::{Address, Ip};
+use lodestone_ebpf::{AddressEntry, Ip};
 
 pub struct Pod {
     pub sandbox: String,
@@ -54,7 +54,7 @@ fn ask(settings: &Settings, request: &Request) -> Result<Answer> {
 fn disown(settings: &Settings, attachment: &Attachment) -> Result<()> {
     // No map means no programs, as after a reboot.
     let Ok(map) = MapData::from_pin(settings.maps_dir.join("ADDRESSES")) else { return Ok(()) };
-    let mut addresses = aya::maps::HashMap::<_, Ip, Address>::try_from(Map::HashMap(map))?;
+    let mut addresses = aya::maps::HashMap::<_, Ip, AddressEntry>::try_from(Map::HashMap(map))?;
     for ip in &attachment.addresses {
         let key = Ip::from(*ip);
         if addresses.get(&key, 0).is_ok_and(|address| address.pod().is_some()) {

@@ -32,8 +32,8 @@ extern "C" fn follow_state(is_a_copy: u32) -> u32 {
     let Some(packet) = Packet::again() else { return 0 };
     let Some(flow) = flows::found(&packet.tuple, is_a_copy != 0) else { return 0 };
     match flow.state {
-        FlowState::ESTABLISHED | FlowState::OVERFLOW => while_open(packet, flow),
-        _ if flow.role.opens() => call_while_opening(packet, flow),
+        FlowState::ESTABLISHED | FlowState::EVICTABLE => while_open(packet, flow),
+        _ if flow.role.is_original() => call_while_opening(packet, flow),
         _ => answer_while_opening(packet, flow),
     }
     1
@@ -60,7 +60,7 @@ fn answer_while_opening(packet: &Packet, answer: &mut Flow) {
     answer.seen = flows::now();
     // A handshake that goes on shows that the reset before it was forged.
     if answer.state != FlowState::CLOSED || packet.tcp.synchronizes() {
-        answer.state = FlowState::ANSWERED;
+        answer.state = FlowState::REPLIED;
     }
     if packet.tcp.acknowledges() {
         answer.expected = packet.sequence;
@@ -77,7 +77,7 @@ fn call_while_opening(packet: &Packet, call: &mut Flow) {
     let is_news = core::mem::replace(&mut call.seen, flows::now()) != call.seen;
     let is_proven = |answer: &&mut Flow| {
         let distance = packet.acknowledged.wrapping_sub(answer.expected).wrapping_add(WINDOW);
-        answer.state == FlowState::ANSWERED
+        answer.state == FlowState::REPLIED
             && (key.protocol != Protocol::TCP
                 || packet.tcp.only_acknowledges() && distance <= 2 * WINDOW)
     };
@@ -106,10 +106,10 @@ fn while_open(packet: &Packet, flow: &mut Flow) {
         flows::close(&twin_key, twin);
         return flows::close(key, flow);
     }
-    if flow.state != FlowState::OVERFLOW {
+    if flow.state != FlowState::EVICTABLE {
         return;
     }
-    let may_move = flow.role.opens() && twin.state != FlowState::ESTABLISHED;
+    let may_move = flow.role.is_original() && twin.state != FlowState::ESTABLISHED;
     if may_move && flows::establish(key, flow, &twin_key, twin) {
         return;
     }

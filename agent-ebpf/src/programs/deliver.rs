@@ -1,7 +1,7 @@
 //! Handing a packet to a pod on this node. It goes up the kernel's stack, so that the CNI routes
 //! and polices it.
 
-use lodestone_ebpf::{DropReason, Flow, FlowRole, Ip, Pod, Port, tunnel};
+use lodestone_ebpf::{DropReason, Flow, FlowRole, Ip, LocalPod, Port, tunnel};
 
 use crate::frame::Frame;
 use crate::maps::{PEER_IPS, get, local_pod, public, uplink};
@@ -62,7 +62,7 @@ fn choose_way_back<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
 /// OVN sends a pod's packets for another node through its overlay, whatever the kernel's routes say.
 #[inline(never)]
 fn takes_the_overlay(pod: &Ip, client: &Ip) -> bool {
-    local_pod(pod).is_some_and(Pod::is_in_open_vswitch) && get(&PEER_IPS, client).is_some()
+    local_pod(pod).is_some_and(LocalPod::is_in_open_vswitch) && get(&PEER_IPS, client).is_some()
 }
 
 /// The packet enters by [`Packet::out_link`], the one that leads back to its source, as `rp_filter` wants.

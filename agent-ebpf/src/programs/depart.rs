@@ -1,7 +1,7 @@
 //! The last step for a packet that leaves as a public address. It normally goes the way that the
 //! node has routed it, but the address's own network may be another way.
 
-use lodestone_ebpf::{DropReason, NodeSlot, Port, Protocol, Public};
+use lodestone_ebpf::{DropReason, NodeSlot, Port, Protocol, PublicAddress};
 
 use crate::checksum::{Delta, Field};
 use crate::frame::{Frame, Skb};
@@ -16,7 +16,7 @@ pub fn from_this_node(skb: Skb, packet: &mut Packet) -> Verdict {
     if this.tunnel_mtu != 0 && packet.tcp.synchronizes() {
         clamp_segments(skb, packet, this.tunnel_mtu);
     }
-    if this.has_detours == 0 { Verdict::Pass } else { detour(skb, packet) }
+    if this.has_egress_routes == 0 { Verdict::Pass } else { detour(skb, packet) }
 }
 
 /// Asks the other end for segments that will fit the tunnel, as many networks drop the ICMP that
@@ -53,7 +53,7 @@ fn detour(skb: Skb, packet: &mut Packet) -> Verdict {
 }
 
 #[inline(always)]
-fn to_its_router<F: Frame>(frame: F, packet: &mut Packet, public: &Public) -> Verdict {
+fn to_its_router<F: Frame>(frame: F, packet: &mut Packet, public: &PublicAddress) -> Verdict {
     packet.out_link = public.out_link;
     if !public.gateway.is_unset() {
         packet.tuple.dst = public.gateway;

@@ -1,7 +1,7 @@
 //! Packets on their way to the wire: pods' replies, pods with an identity, and calls to our
 //! addresses from inside.
 
-use lodestone_ebpf::{Address, DropReason, Exit, FrontendKey, Pod, Public};
+use lodestone_ebpf::{AddressEntry, DropReason, FrontendKey, LocalPod, PublicAddress, SnatMode};
 
 use crate::frame::{Frame, Mark, Skb};
 use crate::maps::{FRONTENDS, address, get, public, uplink};
@@ -56,20 +56,20 @@ pub fn handle(skb: Skb, packet: &mut Packet, mark: Mark) -> Verdict {
 }
 
 #[inline(always)]
-fn with_identity(source: Option<&Address>) -> Option<&Pod> {
-    source?.pod().filter(|pod| pod.exit != Exit::USUAL)
+fn with_identity(source: Option<&AddressEntry>) -> Option<&LocalPod> {
+    source?.pod().filter(|pod| pod.snat != SnatMode::CNI)
 }
 
 #[inline(always)]
 fn from_a_pod(
     skb: Skb,
     packet: &mut Packet,
-    source: Option<&Address>,
+    source: Option<&AddressEntry>,
     leaving: bool,
     mark: Mark,
 ) -> Verdict {
     let parsed = parse::transport(skb, packet);
-    if let Some(public) = source.and_then(Address::public)
+    if let Some(public) = source.and_then(AddressEntry::public)
         && skb.came_from() != 0
         && uplink(skb.came_from()).is_none()
     {
@@ -92,14 +92,14 @@ fn from_a_pod(
     if !identity::is_authentic(skb, pod, mark) {
         return errand::refuse_untranslated(pod.link, DropReason::ForgedSource);
     }
-    let verdict = match (parsed, pod.exit) {
+    let verdict = match (parsed, pod.snat) {
         (Err(reason), _) => Verdict::Drop(reason),
-        (_, Exit::WHOLE) => {
+        (_, SnatMode::ONE_TO_ONE) => {
             packet.to = packet.tuple;
             packet.to.src = pod.leaves_as;
             Verdict::Pass
         }
-        (_, Exit::SHARED) => nat::outbound(skb, packet, flow, &pod.leaves_as, pod.grant),
+        (_, SnatMode::SHARED) => nat::outbound(skb, packet, flow, &pod.leaves_as, pod.grant),
         _ => Verdict::Drop(DropReason::NoIdentity),
     };
     if verdict != Verdict::Pass {
@@ -111,7 +111,7 @@ fn from_a_pod(
 
 /// Only the CNI's replies from a delegated port have one before we translate them.
 #[inline(never)]
-fn with_a_public_source(skb: Skb, packet: &mut Packet, public: &Public) -> Verdict {
+fn with_a_public_source(skb: Skb, packet: &mut Packet, public: &PublicAddress) -> Verdict {
     packet.counters = public.counters;
     let key = FrontendKey::new(packet.tuple.src, packet.tuple.src_port, packet.tuple.protocol);
     if get(&FRONTENDS, &key).is_none_or(|port| port.is_delegated == 0) {
@@ -122,7 +122,7 @@ fn with_a_public_source(skb: Skb, packet: &mut Packet, public: &Public) -> Verdi
 }
 
 #[inline(always)]
-fn call(skb: Skb, packet: &mut Packet, public: &Public) -> Verdict {
+fn call(skb: Skb, packet: &mut Packet, public: &PublicAddress) -> Verdict {
     // It may have been read further, and changed.
     packet.cleared(true);
     parse::addresses(skb, packet);

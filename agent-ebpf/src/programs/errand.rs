@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use lodestone_ebpf::{DropReason, ERRAND_ETHER_TYPE, Errand, Ip, Note};
+use lodestone_ebpf::{DropReason, Ip, Notification, PUNT_ETHER_TYPE, Punt};
 use network_types::eth::EthHdr;
 
 use crate::flows;
@@ -38,12 +38,12 @@ pub fn may_circle() -> bool {
 #[inline(never)]
 pub fn hand_over<F: Frame>(frame: F, packet: &Packet, reason: DropReason) -> bool {
     let write = || {
-        let errand = Errand { reason: reason as u16, mtu: packet.mtu, padding: 0 };
+        let errand = Punt { reason: reason as u16, mtu: packet.mtu, padding: 0 };
         let dst = uplink(frame.link())?.mac;
         frame.store(0, Macs { dst, src: bytemuck::must_cast(errand) })?;
-        frame.store(offset_of!(EthHdr, ether_type) as u32, ERRAND_ETHER_TYPE.to_be())
+        frame.store(offset_of!(EthHdr, ether_type) as u32, PUNT_ETHER_TYPE.to_be())
     };
-    reason.is_an_errand() && spend(reason as u32, ERRANDS_PER_TICK) && write().is_some()
+    reason.is_punted() && spend(reason as u32, ERRANDS_PER_TICK) && write().is_some()
 }
 
 #[inline(never)]
@@ -52,12 +52,12 @@ pub fn note_visitor<F: Frame>(frame: F, packet: &Packet) {
         && let Some(macs) = frame.load::<Macs>(0)
     {
         let (address, from) = (packet.tuple.dst, packet.tuple.src);
-        note(&Note {
+        note(&Notification {
             address,
             from,
             link: frame.link(),
             mac: macs.src,
-            kind: Note::VISITOR,
+            kind: Notification::UNKNOWN_ROUTER,
             reason: 0,
         });
     }
@@ -65,7 +65,11 @@ pub fn note_visitor<F: Frame>(frame: F, packet: &Packet) {
 
 #[inline(never)]
 pub fn note_port_pressure(address: &Ip) {
-    note(&Note { address: *address, kind: Note::PORT_PRESSURE, ..bytemuck::Zeroable::zeroed() });
+    note(&Notification {
+        address: *address,
+        kind: Notification::PORT_PRESSURE,
+        ..bytemuck::Zeroable::zeroed()
+    });
 }
 
 /// Drops a packet that cannot wear its identity, and tells the agent which link it came in on.
@@ -78,13 +82,13 @@ pub fn refuse_untranslated(link: u32, reason: DropReason) -> Verdict {
 #[inline(never)]
 fn note_untranslated(link: u32, reason: DropReason) {
     if spend(UNTRANSLATED_BUDGET, UNTRANSLATED_PER_TICK) {
-        let (kind, reason) = (Note::UNTRANSLATED, reason as u32);
-        note(&Note { link, kind, reason, ..bytemuck::Zeroable::zeroed() });
+        let (kind, reason) = (Notification::UNTRANSLATED, reason as u32);
+        note(&Notification { link, kind, reason, ..bytemuck::Zeroable::zeroed() });
     }
 }
 
 #[inline(always)]
-fn note(note: &Note) {
+fn note(note: &Notification) {
     // If the ring is full the agent is away, and will be told again.
-    let _ = NOTES.output::<Note>(note, 0);
+    let _ = NOTES.output::<Notification>(note, 0);
 }

@@ -112,7 +112,7 @@ pub fn save(key: &Tuple, flow: &Flow) {
 
 #[inline(always)]
 fn store_evictable(key: &Tuple, flow: &Flow, flags: u32) -> bool {
-    let table = if flow.surge == 0 { &RECENT } else { &SURGE };
+    let table = if flow.is_overflow == 0 { &RECENT } else { &SURGE };
     table.insert(key, flow, flags.into()).is_ok()
 }
 
@@ -146,7 +146,7 @@ pub enum Claim {
 #[inline(never)]
 fn is_in_use(key: &Tuple, flow: &Flow, claim: Claim) -> bool {
     let Some(twin) = find_twin(key, &flow.to.reversed()) else { return false };
-    let (caller, called) = if flow.role.opens() { (flow, &*twin) } else { (&*twin, flow) };
+    let (caller, called) = if flow.role.is_original() { (flow, &*twin) } else { (&*twin, flow) };
     let seen = flow.seen.max(twin.seen);
     match claim {
         Claim::Idle => !caller.is_idle(seen, now()),
@@ -174,7 +174,7 @@ pub fn begin(packet: &mut Packet, role: FlowRole, checked: u32) {
     (flow.seen, flow.checked, flow.expected, flow.via_link) = (now(), checked, 0, 0);
     (flow.ending, flow.fin) = (Ending::NONE, 0);
     (flow.role, flow.state, flow.counters) = (role, FlowState::OPENING, packet.counters);
-    flow.surge = is_surging(packet.counters, flow.seen).into();
+    flow.is_overflow = is_surging(packet.counters, flow.seen).into();
     flow.to = packet.tuple.reversed();
     packet.to = packet.tuple;
 }
@@ -223,9 +223,10 @@ pub fn open(packet: &mut Packet, blocks: Option<&mut Blocks>) -> Result<(), Drop
     }
     reverse(answer_key);
     flow.to = packet.to;
-    flow.role = if flow.role == FlowRole::RETURN { FlowRole::OUTBOUND } else { FlowRole::REQUEST };
+    flow.role =
+        if flow.role == FlowRole::OUTBOUND_REPLY { FlowRole::OUTBOUND } else { FlowRole::REQUEST };
     // A note that we asked for this flow may be in the other table, and would hide it.
-    let _ = if flow.surge == 0 { &SURGE } else { &RECENT }.remove(&packet.tuple);
+    let _ = if flow.is_overflow == 0 { &SURGE } else { &RECENT }.remove(&packet.tuple);
     if store_evictable(&packet.tuple, flow, 0) { Ok(()) } else { Err(DropReason::NoMemory) }
 }
 
@@ -252,13 +253,14 @@ pub fn claim(key: &Tuple, answer: &Flow, claim: Claim) -> bool {
 
 #[inline(never)]
 pub fn note_asked(packet: &mut Packet) {
-    let noted = find_evictable(&packet.tuple, OWN_COPY).filter(|flow| flow.role == FlowRole::ASKED);
+    let noted =
+        find_evictable(&packet.tuple, OWN_COPY).filter(|flow| flow.role == FlowRole::CHAINED);
     if let Some(flow) = noted {
         if core::mem::replace(&mut flow.seen, now()) != flow.seen {
             save(&packet.tuple, flow);
         }
     } else {
-        begin(packet, FlowRole::ASKED, 0);
+        begin(packet, FlowRole::CHAINED, 0);
         // Without the entry, the packet is only searched for once more.
         store_evictable(&packet.tuple, &packet.opening, 0);
     }
@@ -276,7 +278,7 @@ pub fn establish(key: &Tuple, call: &mut Flow, answer_key: &Tuple, answer: &mut 
         }
         let _ = FLOWS.remove(answer_key);
     }
-    (call.state, answer.state) = (FlowState::OVERFLOW, FlowState::OVERFLOW);
+    (call.state, answer.state) = (FlowState::EVICTABLE, FlowState::EVICTABLE);
     false
 }
 
@@ -291,7 +293,7 @@ fn has_room(counters: u32) -> bool {
 
 #[inline(always)]
 fn count_established(flow: &Flow, change: i32) {
-    if !flow.role.opens() {
+    if !flow.role.is_original() {
         return;
     }
     if let Some([address, namespace]) = usages(flow.counters) {

@@ -4,7 +4,7 @@
 //! address and the link that it came in on, which no CNI erases. Our nftables rules keep masquerade
 //! from changing that source.
 
-use lodestone_ebpf::{CHECKED_PRIORITY, Ip, Pod, PodLink};
+use lodestone_ebpf::{CHECKED_PRIORITY, Ip, LocalPod, PodLink};
 
 use crate::frame::{Mark, Skb};
 use crate::maps::{POD_LINKS, THIS_NODE, destination, get, uplink};
@@ -43,7 +43,7 @@ pub fn is_internal(ip: &Ip) -> bool {
 
 /// For a packet at the uplink. `pod` is the pod with an identity that has its source, if one does.
 #[inline(never)]
-pub fn applies(skb: Skb, pod: Option<&Pod>, mark: Mark, dst: &Ip) -> bool {
+pub fn applies(skb: Skb, pod: Option<&LocalPod>, mark: Mark, dst: &Ip) -> bool {
     let is_checked = skb.priority() == CHECKED_PRIORITY;
     if is_checked {
         skb.set_priority(0);
@@ -64,7 +64,7 @@ pub fn applies(skb: Skb, pod: Option<&Pod>, mark: Mark, dst: &Ip) -> bool {
 
 /// Whether a packet with the pod's source has come from that pod.
 #[inline(never)]
-pub fn is_authentic(skb: Skb, pod: &Pod, mark: Mark) -> bool {
+pub fn is_authentic(skb: Skb, pod: &LocalPod, mark: Mark) -> bool {
     match skb.came_from() {
         // A transparent proxy on the node sends with its client's source.
         0 => true,

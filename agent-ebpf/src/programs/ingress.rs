@@ -1,6 +1,6 @@
 //! Packets from the wire.
 
-use lodestone_ebpf::{Address, DropReason, Exit, Pod, Protocol};
+use lodestone_ebpf::{AddressEntry, DropReason, LocalPod, Protocol, SnatMode};
 
 use crate::frame::Frame;
 use crate::maps::{address, may_be_an_address, public, uplink};
@@ -39,7 +39,7 @@ pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
     let may_be_ours = may_be_an_address(&packet.tuple.dst);
     let is_quick = may_be_ours && serve::is_for_a_quick_port(frame, packet);
     let address = if may_be_ours && !is_quick { address(&packet.tuple.dst) } else { None };
-    let public = address.and_then(Address::public);
+    let public = address.and_then(AddressEntry::public);
     let is_public = is_quick || public.is_some();
     let Some(macs) = frame.load::<Macs>(0) else { return Verdict::Pass };
     if macs.src.is(&lodestone_ebpf::tunnel::mac()) && !is_public {
@@ -63,8 +63,12 @@ pub fn handle<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
     let we_delivered_it = macs.src.is(&link.mac) || (!F::IS_XDP && link.has_xdp != 0);
     if !we_delivered_it {
         note_syn(frame, packet);
-        let has_identity = |pod: &Pod| pod.exit != Exit::USUAL;
-        note_direct_call(frame, packet, address.and_then(Address::pod).is_some_and(has_identity));
+        let has_identity = |pod: &LocalPod| pod.snat != SnatMode::CNI;
+        note_direct_call(
+            frame,
+            packet,
+            address.and_then(AddressEntry::pod).is_some_and(has_identity),
+        );
     }
     Verdict::Pass
 }

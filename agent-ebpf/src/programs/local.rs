@@ -12,7 +12,7 @@ verified_once! {
     pub fn handle<F: Frame>(frame: F) -> Verdict {
         let Some(packet) = Packet::again() else { return Verdict::Drop(DropReason::NoMemory) };
         if let Some(flow) = flows::find(&packet.tuple) {
-            if flow.role == FlowRole::ASKED {
+            if flow.role == FlowRole::CHAINED {
                 packet.bucket.asked = !flow.is_idle(flow.seen, flows::now());
             } else if flow.role == FlowRole::REQUEST {
                 let listed = is_listed(packet, flow);

@@ -143,7 +143,7 @@ fn is_handed_over<F: Frame>(
     reason: DropReason,
 ) -> bool {
     let handed_over = errand::hand_over(frame.cold(), packet, reason);
-    if !(handed_over && reason.may_be_mended()) {
+    if !(handed_over && reason.is_recoverable()) {
         count::dropped(ctx, packet, reason);
     }
     handed_over

@@ -7,23 +7,24 @@ use aya_ebpf::maps::lpm_trie::Key;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use bytemuck::Zeroable;
 use lodestone_ebpf::{
-    Address, Affinity, BfdSession, Blocks, Destination, DropReason, Endpoint, Flow, Frontend,
-    FrontendKey, Ip, Link, MAX_NODES, MAX_POD_LINKS, Mac, Peer, Pod, PodLink, Port, Public,
-    QuickPort, SearchPage, Shortcut, ThisNode, Tick, Traffic, Tuple, Usage, quick, sieve,
+    AddressEntry, Affinity, BfdSession, Blocks, CachedFrontend, ChainPage, DropReason, Endpoint,
+    Flow, Frontend, FrontendKey, Ip, LocalPod, MAX_NODES, MAX_POD_LINKS, Mac, OffloadedFlow, Peer,
+    PodLink, Port, PrefixKey, PublicAddress, ThisNode, Tick, Traffic, Tuple, Uplink, Usage,
+    frontend_cache, prefilter,
 };
 
 const SIZED: u32 = 1;
 
 /// The size of `QUICK_INDEX`, less one.
 #[unsafe(no_mangle)]
-static QUICK_MASK: Global<u32> = Global::new(0);
+static FRONTEND_CACHE_MASK: Global<u32> = Global::new(0);
 
 #[map]
-static ADDRESSES: HashMap<Ip, Address> = HashMap::pinned(SIZED, ON_DEMAND);
+static ADDRESSES: HashMap<Ip, AddressEntry> = HashMap::pinned(SIZED, ON_DEMAND);
 #[map]
-static SIEVE: Array<u64> = Array::pinned(sieve::WORDS, 0);
+static SIEVE: Array<u64> = Array::pinned(prefilter::WORDS, 0);
 #[map]
-static LINKS: HashMap<u32, Link> = HashMap::pinned(1024, ON_DEMAND);
+static LINKS: HashMap<u32, Uplink> = HashMap::pinned(1024, ON_DEMAND);
 /// By a link's index: the bond that it is a member of, or 0. TC serves the members that do not fit.
 #[map]
 pub static BONDS: Array<u32> = Array::pinned(1024, 0);
@@ -47,11 +48,11 @@ pub static BUDGETS: PerCpuArray<[u32; 2]> = PerCpuArray::pinned(DropReason::SLOT
 #[map]
 pub static FRONTENDS: HashMap<FrontendKey, Frontend> = HashMap::pinned(SIZED, ON_DEMAND);
 #[map]
-static QUICK_INDEX: Array<quick::Places> = Array::pinned(SIZED, 0);
+static QUICK_INDEX: Array<frontend_cache::IndexChunk> = Array::pinned(SIZED, 0);
 #[map]
-static QUICK_PORTS: Array<QuickPort> = Array::pinned(SIZED, 0);
+static QUICK_PORTS: Array<CachedFrontend> = Array::pinned(SIZED, 0);
 #[map]
-pub static SEARCH: HashMap<FrontendKey, SearchPage> = HashMap::pinned(SIZED, ON_DEMAND);
+pub static SEARCH: HashMap<FrontendKey, ChainPage> = HashMap::pinned(SIZED, ON_DEMAND);
 /// This node's ready endpoints, numbered from 0 for each port. With none, the one that was ready last.
 #[map]
 pub static READY: HashMap<FrontendKey, Endpoint> = HashMap::pinned(SIZED, ON_DEMAND);
@@ -102,7 +103,7 @@ pub static NAMESPACE_USAGE: Array<Usage> = Array::pinned(SIZED, 0);
 #[map]
 pub static ESTABLISHED: Array<u32> = Array::pinned(1, 0);
 #[map]
-pub static SHORTCUTS: HashMap<Tuple, Shortcut> = HashMap::pinned(SIZED, ON_DEMAND);
+pub static SHORTCUTS: HashMap<Tuple, OffloadedFlow> = HashMap::pinned(SIZED, ON_DEMAND);
 /// The keys of those that wait for the agent.
 #[map]
 pub static UNOPENED: RingBuf = RingBuf::pinned(1 << 18, 0);
@@ -160,46 +161,47 @@ pub fn copied<K, V: Copy + Zeroable + 'static>(map: &LruHashMap<K, V>, key: &K) 
 
 #[inline(always)]
 pub fn may_be_an_address(ip: &Ip) -> bool {
-    let (word, bit) = sieve::place(ip);
+    let (word, bit) = prefilter::position(ip);
     SIEVE.get(word).is_some_and(|word| word >> bit & 1 != 0)
 }
 
 #[inline(always)]
-pub fn address(ip: &Ip) -> Option<&'static Address> {
+pub fn address(ip: &Ip) -> Option<&'static AddressEntry> {
     may_be_an_address(ip).then(|| get(&ADDRESSES, ip))?
 }
 
 #[inline(always)]
-pub fn quick_port(key: &FrontendKey) -> Option<&'static QuickPort> {
-    let hash = quick::hash(key);
-    let places = QUICK_INDEX.get((hash / quick::PLACES) & QUICK_MASK.load())?;
-    let slot = places[(hash % quick::PLACES) as usize];
+pub fn quick_port(key: &FrontendKey) -> Option<&'static CachedFrontend> {
+    let hash = frontend_cache::hash(key);
+    let places =
+        QUICK_INDEX.get((hash / frontend_cache::CHUNK_ENTRIES) & FRONTEND_CACHE_MASK.load())?;
+    let slot = places[(hash % frontend_cache::CHUNK_ENTRIES) as usize];
     QUICK_PORTS.get(slot.into()).filter(|port| slot != 0 && port.key.is_same_port(key))
 }
 
 #[inline(always)]
-pub fn uplink(index: u32) -> Option<&'static Link> {
+pub fn uplink(index: u32) -> Option<&'static Uplink> {
     let this = THIS_NODE.get(0).filter(|this| this.first_link_index == index && index != 0);
     this.map(|this| &this.first_link).or_else(|| get(&LINKS, &index))
 }
 
 #[inline(always)]
-pub fn public(ip: &Ip) -> Option<&'static Public> {
+pub fn public(ip: &Ip) -> Option<&'static PublicAddress> {
     address(ip)?.public()
 }
 
 #[inline(always)]
-pub fn local_pod(ip: &Ip) -> Option<&'static Pod> {
+pub fn local_pod(ip: &Ip) -> Option<&'static LocalPod> {
     address(ip)?.pod()
 }
 
 #[inline(always)]
 pub fn destination(link: u32, ip: &Ip) -> Option<u8> {
-    longest_prefix(&DESTINATIONS, &Destination::new(link, ip, 0))
+    longest_prefix(&DESTINATIONS, &PrefixKey::new(link, ip, 0))
 }
 
 #[inline(always)]
-pub fn longest_prefix(tree: &LpmTrie<[u32; 6], u8>, key: &Destination) -> Option<u8> {
+pub fn longest_prefix(tree: &LpmTrie<[u32; 6], u8>, key: &PrefixKey) -> Option<u8> {
     // SAFETY: both are a prefix length and six words, and `Key` needs no alignment.
     tree.get(unsafe { &*core::ptr::from_ref(key).cast::<Key<[u32; 6]>>() }).copied()
 }

@@ -4,7 +4,7 @@
 //! gateway's private network first shares the gateway's own address at the gateway's link, so the
 //! CNI polices it as the gateway's traffic.
 
-use lodestone_ebpf::{Blocks, DropReason, Flow, FlowRole, Ip, Pod, Port, Tuple};
+use lodestone_ebpf::{Blocks, DropReason, Flow, FlowRole, Ip, LocalPod, Port, Tuple};
 
 use crate::frame::{Frame, Skb};
 use crate::maps::{BLOCKS, MAPPINGS, copied, entry, local_pod};
@@ -42,7 +42,7 @@ pub fn outbound(
 
 #[inline(always)]
 fn open(skb: Skb, packet: &mut Packet, source: &Ip, grant: u32) -> Verdict {
-    flows::begin(packet, FlowRole::RETURN, grant);
+    flows::begin(packet, FlowRole::OUTBOUND_REPLY, grant);
     (packet.to.src, packet.opening.via_link) = (*source, skb.link());
     let blocks = if packet.tuple.zone() == 0 {
         let Some(blocks) = entry(BLOCKS.get_ptr_mut(source)) else {
@@ -75,12 +75,14 @@ fn usual_port(tuple: &Tuple, blocks: &Blocks, grant: u32) -> Port {
 /// An answer from outside, on one of this node's ports.
 #[inline(always)]
 pub fn inbound(packet: &mut Packet) -> Verdict {
-    let Some(flow) = flows::find(&packet.tuple).filter(|flow| flow.role == FlowRole::RETURN) else {
+    let Some(flow) =
+        flows::find(&packet.tuple).filter(|flow| flow.role == FlowRole::OUTBOUND_REPLY)
+    else {
         return Verdict::Drop(DropReason::Unsolicited);
     };
     // The pod may have lost the identity, or its address may be another tenant's by now.
     let is_the_caller =
-        |pod: &Pod| pod.grant == flow.checked && pod.leaves_as.is(&packet.tuple.dst);
+        |pod: &LocalPod| pod.grant == flow.checked && pod.leaves_as.is(&packet.tuple.dst);
     if !local_pod(&flow.to.dst).is_some_and(is_the_caller) {
         return Verdict::Drop(DropReason::EndpointGone);
     }
@@ -95,7 +97,9 @@ pub fn inbound(packet: &mut Packet) -> Verdict {
 /// An answer on its way into a gateway.
 #[inline(always)]
 pub fn into_gateway(skb: Skb, packet: &mut Packet) -> Verdict {
-    let Some(flow) = flows::find(&packet.tuple).filter(|flow| flow.role == FlowRole::RETURN) else {
+    let Some(flow) =
+        flows::find(&packet.tuple).filter(|flow| flow.role == FlowRole::OUTBOUND_REPLY)
+    else {
         return Verdict::Pass;
     };
     if !flows::is_alive(&packet.tuple, flow) {

@@ -3,7 +3,7 @@
 //! The wire gets an answer only from the node that attracts the address. The node's own
 //! questions are answered on their way out, as no node hears its own broadcasts.
 
-use lodestone_ebpf::{Ip, Mac, Protocol, Service};
+use lodestone_ebpf::{AddressMode, Ip, Mac, Protocol};
 use network_types::arp::ArpHdr;
 use network_types::ip::Ipv6Hdr;
 
@@ -21,7 +21,7 @@ const NDP_HOP_LIMIT: u8 = 255;
 fn our_answer<F: Frame>(frame: F, packet: &Packet, target: &Ip) -> Option<Mac> {
     let address = public(target).filter(|_| !frame.is_ahead_of_a_bond())?;
     let answers = if packet.from_inside {
-        address.service != Service::NONE
+        address.mode != AddressMode::UNATTACHED
     } else {
         address.attracted_on == frame.link() && THIS_NODE.get(0)?.isolated == 0
     };

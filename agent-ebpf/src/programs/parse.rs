@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use lodestone_ebpf::{DropReason, ERRAND_ETHER_TYPE, Ip, Port, Probe, Protocol, Tuple};
+use lodestone_ebpf::{DropReason, Ip, PUNT_ETHER_TYPE, Port, Probe, Protocol, Tuple};
 use network_types::eth::{EthHdr, EtherType};
 use network_types::icmp::Icmpv4Hdr;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
@@ -37,7 +37,7 @@ pub fn addresses<F: Frame>(frame: F, packet: &mut Packet) -> Network {
     const IPV4: u16 = EtherType::Ipv4 as u16;
     const IPV6: u16 = EtherType::Ipv6 as u16;
     const ARP: u16 = EtherType::Arp as u16;
-    const ERRAND: u16 = ERRAND_ETHER_TYPE.to_be();
+    const ERRAND: u16 = PUNT_ETHER_TYPE.to_be();
     const PROBE: u16 = Probe::ETHER_TYPE.to_be();
     match frame.load(offset_of!(EthHdr, ether_type) as u32) {
         Some(IPV4) => packet.ipv6 = false,

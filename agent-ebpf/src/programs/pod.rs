@@ -1,6 +1,6 @@
 //! Packets on a pod's own link, where it is certain whose they are.
 
-use lodestone_ebpf::{Address, DropReason, PodLink, Port};
+use lodestone_ebpf::{AddressEntry, DropReason, PodLink, Port};
 
 use crate::frame::{Frame, Mark, Skb};
 use crate::identity::{self, Scope};
@@ -40,8 +40,9 @@ pub fn sent(skb: Skb, packet: &mut Packet) -> Verdict {
             Scope::Excluded => {}
         }
     }
-    let is_anothers =
-        |source: &Address| source.pod().is_none_or(|owner| owner.link != link && owner.link != 0);
+    let is_anothers = |source: &AddressEntry| {
+        source.pod().is_none_or(|owner| owner.link != link && owner.link != 0)
+    };
     if address(&packet.tuple.src).is_some_and(is_anothers) {
         return Verdict::Drop(DropReason::ForgedSource);
     }

@@ -1,6 +1,6 @@
 //! A pod's reply: it leaves as the address that the client called.
 
-use lodestone_ebpf::{DropReason, Flow, FlowRole, FrontendKey, Service, Tuple};
+use lodestone_ebpf::{AddressMode, DropReason, Flow, FlowRole, FrontendKey, Tuple};
 
 use crate::frame::{Frame, Skb};
 use crate::maps::{FRONTENDS, get, public, quick_port, uplink};
@@ -67,7 +67,7 @@ fn is_still_served(packet: &mut Packet, flow: &mut Flow) -> bool {
     }
     let Some(public) = public(&flow.to.src) else { return false };
     packet.counters = public.counters;
-    if public.service == Service::WHOLE {
+    if public.mode == AddressMode::ONE_TO_ONE {
         return public.pod_link == flow.checked && public.pod.is(&packet.tuple.src);
     }
     get(&FRONTENDS, &key).is_some_and(|frontend| {

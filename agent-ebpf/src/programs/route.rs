@@ -7,7 +7,7 @@ use aya_ebpf::bindings::{
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
-use lodestone_ebpf::{Ip, Mac, Port, Protocol, sieve};
+use lodestone_ebpf::{Ip, Mac, Port, Protocol, prefilter};
 
 use crate::flows;
 use crate::frame::Frame;
@@ -65,7 +65,8 @@ impl Hop {
         size: u32,
     ) -> Route {
         let (path, now) = (port.number() % PATHS, flows::nanoseconds());
-        let index = (sieve::place(dst).0 * u32::from(PATHS) + u32::from(path)) % RECENT_ROUTES;
+        let index =
+            (prefilter::position(dst).0 * u32::from(PATHS) + u32::from(path)) % RECENT_ROUTES;
         let Some(recent) = entry(ROUTES.get_ptr_mut(index)) else { return Route::None };
         let entrance = frame.link();
         if recent.dst.is(dst)

@@ -9,7 +9,7 @@
 //! and each step only leads on from there, so no disagreement makes a loop. A TTL is read so only
 //! on a frame from another node, which no client can send.
 
-use lodestone_ebpf::{DropReason, Hop, NodeSlot};
+use lodestone_ebpf::{ChainHop, DropReason, NodeSlot};
 
 use crate::frame::Frame;
 use crate::maps::{READY, SEARCH, get};
@@ -112,8 +112,8 @@ pub fn next_step<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
 
     let is_certainly_new = packet.tcp.opens() && !is_sticky;
     let page = if is_certainly_new { None } else { get(&SEARCH, &bucket.key) };
-    let hop = page.map_or(Hop::NOWHERE, |page| page.hops[bucket.index()]);
-    let lost = page.map_or(Hop::NOWHERE, |page| page.lost);
+    let hop = page.map_or(ChainHop::NOWHERE, |page| page.hops[bucket.index()]);
+    let lost = page.map_or(ChainHop::NOWHERE, |page| page.lost);
     let (node, ttl) = match stage {
         Stage::AskedLast => (lost.next, ASKED_LAST),
         Stage::Asked if hop.next != NodeSlot::NONE && packet.ttl > STEERED + STEP => {

@@ -1,8 +1,8 @@
 //! A packet for a public address: find its port's bucket, and the node that owns it.
 
 use lodestone_ebpf::{
-    BUCKETS_PER_PAGE, Destination, DropReason, Frontend, FrontendKey, NodeSlot, Port, Public,
-    Service, SourceList,
+    AddressMode, BUCKETS_PER_PAGE, DropReason, Frontend, FrontendKey, NodeSlot, Port, PrefixKey,
+    PublicAddress, SourceList,
 };
 
 use crate::frame::Frame;
@@ -44,14 +44,14 @@ fn aim(Packet { tuple, bucket, .. }: &mut Packet) -> &FrontendKey {
 
 /// `public` may be left out if the packet [`is_for_a_quick_port`].
 #[inline(always)]
-pub fn handle<F: Frame>(frame: F, packet: &mut Packet, public: Option<&Public>) -> Verdict {
+pub fn handle<F: Frame>(frame: F, packet: &mut Packet, public: Option<&PublicAddress>) -> Verdict {
     packet.counters = public.map_or(packet.counters, |public| public.counters);
     let verdict = match public {
-        Some(public @ Public { service: Service::WHOLE, .. }) => match public.node {
+        Some(public @ PublicAddress { mode: AddressMode::ONE_TO_ONE, .. }) => match public.node {
             NodeSlot::THIS_NODE => whole::inbound(frame, public),
             node => steer(packet, node),
         },
-        Some(public) if public.service != Service::PORTS => Verdict::Drop(DropReason::Unattached),
+        Some(public) if public.mode != AddressMode::PORTS => Verdict::Drop(DropReason::Unattached),
         _ => by_port(frame, packet, public.is_some_and(|public| public.has_external != 0)),
     };
     match verdict {
@@ -118,7 +118,7 @@ fn delegate<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
 fn is_allowed(packet: &Packet) -> bool {
     let tuple = &packet.tuple;
     let list = packet.bucket.sources.name(tuple.protocol, tuple.dst_port);
-    let key = Destination::new(packet.counters, &tuple.src, 0).in_list(list);
+    let key = PrefixKey::new(packet.counters, &tuple.src, 0).in_list(list);
     longest_prefix(&SOURCES, &key).is_some()
 }
 

@@ -10,7 +10,7 @@
 //! it arrives, so do all that follow.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use lodestone_ebpf::{Protocol, Shortcut, Tick, Tuple, Way};
+use lodestone_ebpf::{OffloadPath, OffloadedFlow, Protocol, Tick, Tuple};
 
 use crate::frame::{Frame, Mark, Skb};
 use crate::maps::{SHORTCUTS, THIS_NODE, UNOPENED, entry, local_pod, public};
@@ -24,7 +24,7 @@ const SAMPLING: u32 = 8;
 const UNSEEN_BYTES: u32 = 1 << 30;
 
 // SAFETY: it is all numbers.
-static UNKNOWN: Shortcut = unsafe { core::mem::zeroed() };
+static UNKNOWN: OffloadedFlow = unsafe { core::mem::zeroed() };
 
 #[inline(always)]
 pub fn are_in_use() -> bool {
@@ -35,10 +35,10 @@ pub fn are_in_use() -> bool {
 #[inline(never)]
 pub fn inward(skb: Skb, packet: &mut Packet) -> Option<u32> {
     let shortcut = find_inward(skb, packet)?;
-    let is_expected = shortcut.inward.entrance == skb.link() && skb.is_for_this_host();
+    let is_expected = shortcut.inbound.entrance == skb.link() && skb.is_for_this_host();
     (is_expected && is_passable(skb, packet, shortcut, true)).then_some(())?;
     skb.set_mark(Mark::Finished);
-    forward(skb, packet, &shortcut.inward)
+    forward(skb, packet, &shortcut.inbound)
 }
 
 /// For a packet from a pod, whose addresses have been read. Returns the uplink.
@@ -47,15 +47,15 @@ pub fn outward(skb: Skb, packet: &mut Packet) -> Option<u32> {
     parse::plain_transport(skb, packet)?;
     packet.shortcut = packet.tuple;
     let shortcut = entry(SHORTCUTS.get_ptr_mut(&packet.shortcut))?;
-    (shortcut.inward.exit == skb.link() && is_passable(skb, packet, shortcut, false))
+    (shortcut.inbound.exit == skb.link() && is_passable(skb, packet, shortcut, false))
         .then_some(())?;
-    let exit = forward(skb, packet, &shortcut.outward)?;
+    let exit = forward(skb, packet, &shortcut.outbound)?;
     skb.set_mark(Mark::Shortcut);
     Some(exit)
 }
 
 #[inline(always)]
-fn find_inward(skb: Skb, packet: &mut Packet) -> Option<&'static mut Shortcut> {
+fn find_inward(skb: Skb, packet: &mut Packet) -> Option<&'static mut OffloadedFlow> {
     (parse::addresses(skb, packet) == Network::Ip).then_some(())?;
     parse::plain_transport(skb, packet)?;
     packet.shortcut = packet.tuple.reversed();
@@ -63,13 +63,13 @@ fn find_inward(skb: Skb, packet: &mut Packet) -> Option<&'static mut Shortcut> {
 }
 
 #[inline(always)]
-fn is_passable(skb: Skb, packet: &Packet, shortcut: &mut Shortcut, is_inward: bool) -> bool {
+fn is_passable(skb: Skb, packet: &Packet, shortcut: &mut OffloadedFlow, is_inward: bool) -> bool {
     // Conntrack must see a connection open and close.
     if packet.tcp.synchronizes() || packet.tcp.ends() {
         end(&packet.shortcut);
         return false;
     }
-    let way = if is_inward { &shortcut.inward } else { &shortcut.outward };
+    let way = if is_inward { &shortcut.inbound } else { &shortcut.outbound };
     if shortcut.is_open == 0 || flows::nanoseconds() >= way.until {
         return false;
     }
@@ -82,7 +82,7 @@ fn is_passable(skb: Skb, packet: &Packet, shortcut: &mut Shortcut, is_inward: bo
 }
 
 #[inline(always)]
-fn forward(skb: Skb, packet: &Packet, way: &Way) -> Option<u32> {
+fn forward(skb: Skb, packet: &Packet, way: &OffloadPath) -> Option<u32> {
     rewrite::ttl(skb, packet, packet.ttl - 1)?;
     rewrite::macs(skb, way.src, way.dst).map(|()| way.exit)
 }
@@ -98,7 +98,7 @@ pub fn admit_inward(skb: Skb, packet: &mut Packet) -> Option<()> {
     let shortcut = find_inward(skb, packet)?;
     // A bridge floods a frame to other pods too.
     (local_pod(&packet.tuple.dst)?.link == skb.link()).then_some(())?;
-    renew(skb, packet, &mut shortcut.inward, shortcut.is_open != 0)?;
+    renew(skb, packet, &mut shortcut.inbound, shortcut.is_open != 0)?;
     open(&packet.shortcut, shortcut);
     Some(())
 }
@@ -121,28 +121,28 @@ pub fn admit_outward(skb: Skb, packet: &Packet) -> Option<()> {
         SHORTCUTS.insert(key, &UNKNOWN, BPF_NOEXIST.into()).ok()?;
         entry(SHORTCUTS.get_ptr_mut(key))
     })?;
-    renew(skb, packet, &mut shortcut.outward, shortcut.is_open != 0)?;
+    renew(skb, packet, &mut shortcut.outbound, shortcut.is_open != 0)?;
     open(key, shortcut);
     Some(())
 }
 
 #[inline(always)]
-fn renew(skb: Skb, packet: &Packet, way: &mut Way, is_open: bool) -> Option<()> {
+fn renew(skb: Skb, packet: &Packet, way: &mut OffloadPath, is_open: bool) -> Option<()> {
     let (Macs { dst, src }, now) = (skb.load(0)?, flows::nanoseconds());
     (way.entrance, way.exit, way.src, way.dst) = (skb.came_from(), skb.link(), src, dst);
     if !is_open {
         way.sequence = packet.sequence;
     }
     if now >= way.until {
-        (way.largest, way.until) = (0, now + Shortcut::VALID_NANOSECONDS);
+        (way.largest, way.until) = (0, now + OffloadedFlow::VALID_NANOSECONDS);
     }
     way.largest = way.largest.max(parse::size_on_the_wire(skb, packet));
     Some(())
 }
 
 #[inline(always)]
-fn open(key: &Tuple, shortcut: &mut Shortcut) {
-    if shortcut.is_open != 0 || shortcut.inward.until == 0 || shortcut.outward.until == 0 {
+fn open(key: &Tuple, shortcut: &mut OffloadedFlow) {
+    if shortcut.is_open != 0 || shortcut.inbound.until == 0 || shortcut.outbound.until == 0 {
         return;
     }
     if key.protocol == Protocol::UDP {

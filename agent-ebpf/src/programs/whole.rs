@@ -3,7 +3,7 @@
 //! Flows only say which of its addresses a pod was called on. Without one a packet is still
 //! translated, so connections follow the address to another node.
 
-use lodestone_ebpf::{DropReason, Endpoint, FlowRole, Public};
+use lodestone_ebpf::{DropReason, Endpoint, FlowRole, PublicAddress};
 
 use crate::frame::Frame;
 use crate::maps::local_pod;
@@ -11,7 +11,7 @@ use crate::packet::{Kind, Packet, Verdict};
 use crate::{deliver, flows, parse};
 
 verified_once! {
-    pub fn inbound<F: Frame>(frame: F, public: &Public) -> Verdict {
+    pub fn inbound<F: Frame>(frame: F, public: &PublicAddress) -> Verdict {
         let Some(packet) = Packet::again() else { return Verdict::Drop(DropReason::NoMemory) };
         // The pod's address may have gone to another while no agent ran.
         if local_pod(&{ public.pod }).is_none_or(|pod| pod.link != public.pod_link) {

@@ -1,6 +1,6 @@
 //! The maps' sizes. The plain hash maps take memory as they fill, and the others at once.
 
-use lodestone_ebpf::{MAX_POD_LINKS, Traffic, quick};
+use lodestone_ebpf::{MAX_POD_LINKS, Traffic, frontend_cache};
 use lodestone_proto::limits::{DEFAULT_MAX_ADDRESSES, DESTINATIONS_OF_AN_IDENTITY, Load};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::Args)]
@@ -63,7 +63,7 @@ impl Limits {
 
     /// With eight places for each port, few ports want the same one.
     pub(super) fn quick_index_pieces(self) -> u32 {
-        (self.quick_ports() * 8 / quick::PLACES).next_power_of_two()
+        (self.quick_ports() * 8 / frontend_cache::CHUNK_ENTRIES).next_power_of_two()
     }
 
     pub(crate) fn shortcuts(self) -> u32 {

@@ -26,7 +26,7 @@ use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapInfo, RingBuf};
 use aya::programs::{SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
-use lodestone_ebpf::{LAYOUT_VERSION, Note, Tick};
+use lodestone_ebpf::{LAYOUT_VERSION, Notification, Tick};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -77,7 +77,7 @@ impl Datapath {
         loader.override_global("ALLOWANCE", &allowance, true);
         loader.override_global("MAX_FLOWS", &limits.max_flows, true);
         let quick_mask = limits.quick_index_pieces() - 1;
-        loader.override_global("QUICK_MASK", &quick_mask, true);
+        loader.override_global("FRONTEND_CACHE_MASK", &quick_mask, true);
         let counting = MapInfo::from_pin(maps.join("TRAFFIC")).map_or(0, |map| map.max_entries());
         let sizes = limits.map_sizes(possible_cpus()?, counting);
         let migration = Migration::begin(pin_dir, &sizes)?;
@@ -124,7 +124,7 @@ impl Datapath {
 }
 
 /// What the programs notice.
-pub fn notes(programs: &mut Ebpf) -> Result<mpsc::Receiver<Note>> {
+pub fn notes(programs: &mut Ebpf) -> Result<mpsc::Receiver<Notification>> {
     let (sender, receiver) = mpsc::channel(QUEUED_NOTES);
     when_readable(take_map::<RingBuf<_>>(programs, "NOTES")?, move |ring| {
         while let Some(item) = ring.next() {

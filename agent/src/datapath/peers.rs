@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{Array, MapData};
 use bytemuck::Zeroable;
-use lodestone_ebpf::{Ip, Link, Mac, NodeSlot, Peer, ThisNode};
+use lodestone_ebpf::{Ip, Mac, NodeSlot, Peer, ThisNode, Uplink};
 
 use super::mirror::Mirror;
 use super::take_map;
@@ -14,7 +14,7 @@ use crate::plan::buckets::NodeId;
 use crate::plan::slots::Slots;
 
 pub struct Peers {
-    pub links: Mirror<u32, Link>,
+    pub links: Mirror<u32, Uplink>,
     pub macs: Mirror<Mac, u8>,
     pub ips: Mirror<Ip, u8>,
     bonds: Array<MapData, u32>,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use aya::Ebpf;
 use bytemuck::Zeroable;
 use ipnet::IpNet;
-use lodestone_ebpf::{Destination, PodLink};
+use lodestone_ebpf::{PodLink, PrefixKey};
 
 use super::Fill;
 use super::mirror::Mirror;
@@ -19,7 +19,7 @@ const INTERNAL: u32 = 0;
 
 pub struct PodLinks {
     pub links: Mirror<u32, PodLink>,
-    destinations: Mirror<Destination, u8>,
+    destinations: Mirror<PrefixKey, u8>,
 }
 
 impl PodLinks {
@@ -71,16 +71,16 @@ impl PodLinks {
 
     fn rules(&self, name: u32) -> impl Iterator<Item = (IpNet, u8)> {
         let from_here = self.destinations.entries().range(first_key(name)..);
-        let own = from_here.take_while(move |(key, _)| key.link == name);
+        let own = from_here.take_while(move |(key, _)| key.list == name);
         own.map(|(key, applies)| (network(key), *applies))
     }
 
-    fn replace(&mut self, name: u32, wanted: &BTreeMap<Destination, u8>) -> Result<()> {
+    fn replace(&mut self, name: u32, wanted: &BTreeMap<PrefixKey, u8>) -> Result<()> {
         self.destinations.put_all(wanted)?;
-        self.destinations.prune(first_key(name), |key| key.link == name, wanted)
+        self.destinations.prune(first_key(name), |key| key.list == name, wanted)
     }
 }
 
-fn first_key(name: u32) -> Destination {
-    Destination { link: name, ..Destination::zeroed() }
+fn first_key(name: u32) -> PrefixKey {
+    PrefixKey { list: name, ..PrefixKey::zeroed() }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use anyhow::Result;
 use aya::Ebpf;
 use bytemuck::Zeroable;
-use lodestone_ebpf::{Destination, Endpoint, FrontendKey, Ip, Public, SearchPage, Tuple};
+use lodestone_ebpf::{ChainPage, Endpoint, FrontendKey, Ip, PrefixKey, PublicAddress, Tuple};
 
 use super::Fill;
 use super::frontends::Frontends;
@@ -14,16 +14,19 @@ use crate::plan::ports::{Entries, Written};
 
 pub struct Ports {
     frontends: Frontends,
-    search: Mirror<FrontendKey, SearchPage>,
+    search: Mirror<FrontendKey, ChainPage>,
     ready: Mirror<FrontendKey, Endpoint>,
-    sources: Mirror<Destination, u8>,
+    sources: Mirror<PrefixKey, u8>,
     listed: Mirror<Tuple, u8>,
     /// How many entries of `listed` name each pod.
     listings: HashMap<Ip, usize>,
 }
 
 impl Ports {
-    pub fn adopt(programs: &mut Ebpf, public: impl Fn(&Ip) -> Option<Public>) -> Result<Self> {
+    pub fn adopt(
+        programs: &mut Ebpf,
+        public: impl Fn(&Ip) -> Option<PublicAddress>,
+    ) -> Result<Self> {
         let listed = Mirror::<Tuple, u8>::adopt(programs, "LISTED")?;
         let mut listings = HashMap::new();
         listed.entries().keys().for_each(|key| *listings.entry(key.dst).or_default() += 1);
@@ -94,7 +97,7 @@ impl Ports {
     }
 
     /// All but the listings, in an order that is right for a packet at every step.
-    pub fn write(&mut self, ip: Ip, of: &Public, wanted: &Entries) -> Result<()> {
+    pub fn write(&mut self, ip: Ip, of: &PublicAddress, wanted: &Entries) -> Result<()> {
         self.sources.put_all(&wanted.sources)?;
         self.ready.put_all(&wanted.ready)?;
         self.search.put_all(&wanted.search)?;
@@ -108,7 +111,7 @@ impl Ports {
         stale.iter().try_for_each(|key| self.frontends.remove(key))?;
         self.search.prune(first, is_its, &wanted.search)?;
         self.ready.prune(first, is_its, &wanted.ready)?;
-        let first = Destination { link: of.counters, ..Destination::zeroed() };
-        self.sources.prune(first, |key| key.link == of.counters, &wanted.sources)
+        let first = PrefixKey { list: of.counters, ..PrefixKey::zeroed() };
+        self.sources.prune(first, |key| key.list == of.counters, &wanted.sources)
     }
 }

@@ -88,7 +88,8 @@ impl Sweeper {
                     // It may have just closed.
                     let _ = self.flows.remove(&key);
                 }
-                *left.entry(flow.counters).or_default() += u32::from(!expired && flow.role.opens());
+                *left.entry(flow.counters).or_default() +=
+                    u32::from(!expired && flow.role.is_original());
             }
         }
 

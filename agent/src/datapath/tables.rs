@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use bytemuck::Zeroable;
 use ipnet::IpNet;
-use lodestone_ebpf::{Blocks, Exit, Ip, Pod, Public};
+use lodestone_ebpf::{Blocks, Ip, LocalPod, PublicAddress, SnatMode};
 
 use super::addresses::Addresses;
 use super::mirror::Mirror;
@@ -101,7 +101,7 @@ impl Tables {
     pub(crate) fn put_address(
         &mut self,
         ip: Ip,
-        entry: Public,
+        entry: PublicAddress,
         ports: &ports::Entries,
         blocks: Option<Blocks>,
     ) -> Result<()> {
@@ -121,13 +121,17 @@ impl Tables {
 
     pub(crate) fn set_attracted(&mut self, ip: Ip, link: Option<u32>) -> Result<()> {
         let Some(entry) = self.addresses.public(&ip) else { return Ok(()) };
-        self.addresses.put(ip, Public { attracted_on: link.unwrap_or(0), ..entry }.into())
+        self.addresses.put(ip, PublicAddress { attracted_on: link.unwrap_or(0), ..entry }.into())
     }
 
     pub(crate) fn remove_address(&mut self, ip: Ip) -> Result<()> {
         self.blocks.remove(&ip)?;
         let counters = self.counters_of(&ip).unwrap_or(u32::MAX);
-        self.write_ports(ip, &Public { counters, ..Public::zeroed() }, &ports::Entries::default())?;
+        self.write_ports(
+            ip,
+            &PublicAddress { counters, ..PublicAddress::zeroed() },
+            &ports::Entries::default(),
+        )?;
         if self.addresses.public(&ip).is_some() {
             self.addresses.remove(&ip)?;
         }
@@ -136,7 +140,7 @@ impl Tables {
         self.write_pod(ip)
     }
 
-    fn write_ports(&mut self, ip: Ip, of: &Public, entries: &ports::Entries) -> Result<()> {
+    fn write_ports(&mut self, ip: Ip, of: &PublicAddress, entries: &ports::Entries) -> Result<()> {
         let mut gone = BTreeSet::new();
         // Before the frontends change, or a flow could find a departed pod still listed.
         let written = self.ports.list(ip, &entries.listed, &mut gone).and_then(|()| {
@@ -161,11 +165,11 @@ impl Tables {
 
     /// A pod is in the map while it is an endpoint or has an identity.
     fn write_pod(&mut self, ip: Ip) -> Result<()> {
-        let pod = self.pods.pods.get(&ip).copied().unwrap_or(Pod::ordinary(0, 0));
+        let pod = self.pods.pods.get(&ip).copied().unwrap_or(LocalPod::ordinary(0, 0));
         if self.addresses.public(&ip).is_some() {
             // A public address stays one, whatever an EndpointSlice says.
             Ok(())
-        } else if pod.exit != Exit::USUAL || self.ports.has_pod(&ip) {
+        } else if pod.snat != SnatMode::CNI || self.ports.has_pod(&ip) {
             self.addresses.put(ip, pod.into())
         } else {
             self.addresses.remove(&ip)

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use etherparse::{EtherType, Ethernet2Header};
-use lodestone_ebpf::{DropReason, ERRAND_ETHER_TYPE, Errand};
+use lodestone_ebpf::{DropReason, PUNT_ETHER_TYPE, Punt};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use self::held::Held;
@@ -31,7 +31,7 @@ pub fn start(status: Arc<Status>) -> Result<()> {
         Socket::new(domain, Type::RAW.nonblocking(), Some(Protocol::from(libc::IPPROTO_RAW)))
     };
     let mut errands = Errands {
-        receiver: Receiver::new(ERRAND_ETHER_TYPE)?,
+        receiver: Receiver::new(PUNT_ETHER_TYPE)?,
         sender: Sender::new()?,
         routed: [Domain::IPV4, Domain::IPV6].map(raw),
         held: Held::default(),
@@ -58,11 +58,11 @@ impl Errands {
     }
 
     fn handle(&mut self, arrival: &Arrival, packet: &[u8]) -> Option<()> {
-        let errand: Errand = bytemuck::must_cast(arrival.from);
+        let errand: Punt = bytemuck::must_cast(arrival.from);
         let reason = *DropReason::ALL.get(usize::from(errand.reason))?;
         let (src, dst) = answer::ends(packet)?;
         // Anyone can send this Ethernet type. Only the programs' own is worth acting on.
-        if !reason.is_an_errand() || !self.status.is_ours(arrival.link, [src, dst]) {
+        if !reason.is_punted() || !self.status.is_ours(arrival.link, [src, dst]) {
             return None;
         }
         let mended = match reason {
@@ -77,7 +77,7 @@ impl Errands {
         if mended {
             return None;
         }
-        if reason.may_be_mended() {
+        if reason.is_recoverable() {
             self.status.count_drop(reason);
         }
         let refusal = answer::refusal(reason, errand.mtu, packet)?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{HashMap, MapData, RingBuf};
-use lodestone_ebpf::{Protocol, Shortcut, Tick, Tuple};
+use lodestone_ebpf::{OffloadedFlow, Protocol, Tick, Tuple};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::tracking::Tracking;
@@ -24,7 +24,7 @@ const IDLE_SECONDS: u32 = 5;
 const IF_IT_EXISTS: u64 = 2;
 
 pub struct Shortcuts {
-    shortcuts: HashMap<MapData, Tuple, Shortcut>,
+    shortcuts: HashMap<MapData, Tuple, OffloadedFlow>,
     unopened: RingBuf<MapData>,
     room: u32,
 }
@@ -65,7 +65,7 @@ impl Shortcuts {
             let Some(item) = self.unopened.next() else { return };
             let key: Tuple = bytemuck::pod_read_unaligned(&item);
             let opened = tracking.relax(&key).and_then(|()| {
-                let shortcut = Shortcut { is_open: 1, ..self.shortcuts.get(&key, 0)? };
+                let shortcut = OffloadedFlow { is_open: 1, ..self.shortcuts.get(&key, 0)? };
                 Ok(self.shortcuts.insert(&key, &shortcut, IF_IT_EXISTS)?)
             });
             if let Err(error) = opened {
@@ -79,7 +79,7 @@ impl Shortcuts {
         let (mut walk, mut left) = (Walk::start(), 0);
         while let Some(batch) = walk.next_batch(&self.shortcuts)? {
             for (key, shortcut) in batch {
-                let used = Tick::from_nanos(shortcut.inward.until.min(shortcut.outward.until));
+                let used = Tick::from_nanos(shortcut.inbound.until.min(shortcut.outbound.until));
                 if now <= used.after(IDLE_SECONDS) {
                     left += 1;
                 } else if self.shortcuts.remove(&key).is_ok()

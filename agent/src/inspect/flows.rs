@@ -25,8 +25,9 @@ pub fn of(
         let twin = opened.get(&flow.to.reversed()).map_or(flow.seen, |twin| twin.seen);
         flow.seen.max(twin)
     };
-    let live =
-        || opened.iter().filter(|(_, flow)| flow.role.opens() && !flow.is_idle(idle(flow), now));
+    let live = || {
+        opened.iter().filter(|(_, flow)| flow.role.is_original() && !flow.is_idle(idle(flow), now))
+    };
     // What a gateway forwards is first given the pod's own address.
     let forwarded = live().filter(|(key, _)| key.zone() != 0).map(|(key, flow)| {
         (Tuple::new(flow.to.source(), flow.to.destination(), key.protocol), key.source())
@@ -76,7 +77,7 @@ fn protocol(protocol: Protocol) -> String {
 fn state(state: FlowState) -> &'static str {
     match state {
         FlowState::OPENING => "Unanswered",
-        FlowState::ANSWERED => "Answered",
+        FlowState::REPLIED => "Answered",
         FlowState::CLOSED => "Closed",
         _ => "Established",
     }

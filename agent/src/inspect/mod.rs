@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
-use lodestone_ebpf::{Address, DropReason, Ip};
+use lodestone_ebpf::{AddressEntry, DropReason, Ip};
 use lodestone_telemetry::inspect::{Counts, Traffic};
 
 use crate::datapath::{self, Counters};
@@ -61,7 +61,7 @@ async fn host() -> Result<Host> {
 
 fn traffic(maps: &Path) -> Result<Traffic> {
     let (counters, mut traffic) = (Counters::open(maps)?, Traffic::default());
-    for (ip, address) in datapath::entries::<Ip, Address>(maps, "ADDRESSES")? {
+    for (ip, address) in datapath::entries::<Ip, AddressEntry>(maps, "ADDRESSES")? {
         let Some(public) = address.public() else { continue };
         let lodestone_ebpf::Traffic {
             in_packets,

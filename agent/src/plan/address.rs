@@ -1,7 +1,7 @@
 //! What this node does for one public address, apart from its ports.
 
 use bytemuck::Zeroable;
-use lodestone_ebpf::{Blocks, Ip, NodeSlot, Public, Service};
+use lodestone_ebpf::{AddressMode, Blocks, Ip, NodeSlot, PublicAddress};
 use lodestone_proto::succession;
 
 use super::way_out::Segment;
@@ -10,7 +10,7 @@ use crate::desired::{Address, Backend, Node};
 
 pub struct Plan {
     /// With no counters yet.
-    pub entry: Public,
+    pub entry: PublicAddress,
     pub blocks: Option<Blocks>,
     pub attraction: Attraction,
     pub segment: Option<Segment>,
@@ -49,14 +49,16 @@ pub fn attraction(world: &World, ip: Ip, address: &Address) -> Attraction {
 
 pub fn plan(world: &World, ip: Ip, address: &Address) -> Plan {
     let attraction = attraction(world, ip, address);
-    let mut entry = Public { attracted_on: attraction.link().unwrap_or(0), ..Public::zeroed() };
+    let mut entry =
+        PublicAddress { attracted_on: attraction.link().unwrap_or(0), ..PublicAddress::zeroed() };
     let mut problem = match &attraction {
         Attraction::Elsewhere => None,
         Attraction::Here { .. } => out_of_reach(world, address),
         Attraction::Impossible(problem) => Some(problem.clone()),
     };
     if address.is_attached() {
-        entry.service = if address.pod.is_some() { Service::WHOLE } else { Service::PORTS };
+        entry.mode =
+            if address.pod.is_some() { AddressMode::ONE_TO_ONE } else { AddressMode::PORTS };
     }
     if let Some(pod) = &address.pod {
         entry.node = world.slot_of(&pod.node).unwrap_or(NodeSlot::NONE);

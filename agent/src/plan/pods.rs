@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use lodestone_ebpf::{Destination, Exit, Ip, Pod, PodLink};
+use lodestone_ebpf::{Ip, LocalPod, PodLink, PrefixKey, SnatMode};
 use lodestone_netfilter::Policy;
 use lodestone_proto::agent::pod::Mode;
 
@@ -19,7 +19,7 @@ const LOCAL_NETWORKS: [&str; 5] =
 #[derive(Clone, Default, PartialEq)]
 pub struct Entries {
     /// Every pod's addresses. Only some of them need be in the maps.
-    pub pods: BTreeMap<Ip, Pod>,
+    pub pods: BTreeMap<Ip, LocalPod>,
     pub links: BTreeMap<u32, PodLink>,
     pub lists: Lists,
 }
@@ -58,10 +58,10 @@ fn everywhere(pod: &PodLink) -> PodLink {
     PodLink { has_destinations: 0, applies_by_default: 1, list: 0, ..*pod }
 }
 
-pub fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, Pod> {
+pub fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, LocalPod> {
     // If two have one address, the later link's is the live one.
     let pods = sandboxes.iter().flat_map(|(link, sandbox)| {
-        let pod = Pod::ordinary(*link, sandbox.routed_on);
+        let pod = LocalPod::ordinary(*link, sandbox.routed_on);
         sandbox.pod.addresses.iter().map(move |ip| (Ip::from(*ip), pod))
     });
     pods.collect()
@@ -119,24 +119,31 @@ pub fn plan(
     {
         let uid = &world.sandboxes[&entry.link].pod.uid;
         let exit = world.desired.pods.get(uid).and_then(|pod| exit(world, uid, pod, ip));
-        entry.exit = Exit::BLOCKED;
+        entry.snat = SnatMode::BLOCKED;
         if let Some((exit, public, grant)) = exit
             && let Some(counters) = counters(&public)
         {
-            *entry = Pod { exit, counters, grant, leaves_as: public, ..*entry };
+            *entry = LocalPod { snat: exit, counters, grant, leaves_as: public, ..*entry };
         }
     }
     entries
 }
 
 /// The address must agree that it is this pod's, or this node's to share.
-fn exit(world: &World, uid: &str, pod: &desired::Pod, own: &Ip) -> Option<(Exit, Ip, u32)> {
+fn exit(world: &World, uid: &str, pod: &desired::Pod, own: &Ip) -> Option<(SnatMode, Ip, u32)> {
     let public = *pod.leaves_as.iter().find(|public| public.is_v4() == own.is_v4())?;
     let address = world.desired.addresses.get(&public)?;
     if pod.mode == Mode::Whole {
-        address.pod.as_ref().filter(|whole| whole.uid == uid).map(|_| (Exit::WHOLE, public, 0))
+        address
+            .pod
+            .as_ref()
+            .filter(|whole| whole.uid == uid)
+            .map(|_| (SnatMode::ONE_TO_ONE, public, 0))
     } else {
-        address.blocks_of(world.node).first().map(|first| (Exit::SHARED, public, (*first).into()))
+        address
+            .blocks_of(world.node)
+            .first()
+            .map(|first| (SnatMode::SHARED, public, (*first).into()))
     }
 }
 
@@ -163,12 +170,12 @@ pub fn netfilter(
     Policy { pods: pods.collect(), internal: internal.collect(), uplinks }
 }
 
-pub fn network(key: &Destination) -> IpNet {
+pub fn network(key: &PrefixKey) -> IpNet {
     let host = IpNet::from(IpAddr::from(key.address()));
     IpNet::new_assert(host.addr(), host.prefix_len() - key.host_bits())
 }
 
-pub fn key(link: u32, network: &IpNet) -> Destination {
+pub fn key(link: u32, network: &IpNet) -> PrefixKey {
     let host_bits = network.max_prefix_len() - network.prefix_len();
-    Destination::new(link, &network.network().into(), host_bits)
+    PrefixKey::new(link, &network.network().into(), host_bits)
 }

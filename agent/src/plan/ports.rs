@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::Zeroable;
 use lodestone_ebpf::{
-    BUCKETS_PER_PAGE, Destination, Endpoint, Flow, Frontend, FrontendKey, Hop, Ip, NodeSlot,
-    Protocol, SearchPage, Tick, Tuple, mix,
+    BUCKETS_PER_PAGE, ChainHop, ChainPage, Endpoint, Flow, Frontend, FrontendKey, Ip, NodeSlot,
+    PrefixKey, Protocol, Tick, Tuple, mix,
 };
 use lodestone_proto::succession::is_lost;
 
@@ -16,10 +16,10 @@ use crate::desired::{Address, ServicePort};
 #[derive(Default)]
 pub struct Entries {
     pub frontends: BTreeMap<FrontendKey, Frontend>,
-    pub search: BTreeMap<FrontendKey, SearchPage>,
+    pub search: BTreeMap<FrontendKey, ChainPage>,
     pub ready: BTreeMap<FrontendKey, Endpoint>,
     pub listed: BTreeMap<Tuple, u8>,
-    pub sources: BTreeMap<Destination, u8>,
+    pub sources: BTreeMap<PrefixKey, u8>,
     /// An endpoint is left out, as another pod has its address.
     pub lacks_a_pod: bool,
 }
@@ -27,7 +27,7 @@ pub struct Entries {
 /// What the maps hold now.
 pub struct Written<'a> {
     pub frontends: &'a BTreeMap<FrontendKey, Frontend>,
-    pub search: &'a BTreeMap<FrontendKey, SearchPage>,
+    pub search: &'a BTreeMap<FrontendKey, ChainPage>,
     pub ready: &'a BTreeMap<FrontendKey, Endpoint>,
 }
 
@@ -143,7 +143,7 @@ impl Planner<'_> {
                 let mut page = self.search_page(key, &frontend, to_ask);
                 if ask_lost {
                     let [first, next] = buckets.lost_to_ask;
-                    page.lost = Hop::new(first, next, false);
+                    page.lost = ChainHop::new(first, next, false);
                 }
                 entries.search.insert(key, page);
             }
@@ -156,7 +156,7 @@ impl Planner<'_> {
         key: FrontendKey,
         frontend: &Frontend,
         to_ask: &[[NodeSlot; 2]],
-    ) -> SearchPage {
+    ) -> ChainPage {
         let first = self.written.frontends.get(&key.at(0));
         let rehashed = first.is_some_and(|first| {
             first.page_mask != frontend.page_mask
@@ -175,9 +175,9 @@ impl Planner<'_> {
             }
             let arrived = ours && pending.is_some_and(|page| page.hops[index].moved());
             let [first, next] = to_ask[index];
-            Hop::new(first, next, arrives || arrived)
+            ChainHop::new(first, next, arrives || arrived)
         });
-        SearchPage { moved_until, hops, lost: Hop::NOWHERE }
+        ChainPage { moved_until, hops, lost: ChainHop::NOWHERE }
     }
 }
 

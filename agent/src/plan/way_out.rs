@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use lodestone_ebpf::{Ip, NodeSlot, Public, mix};
+use lodestone_ebpf::{Ip, NodeSlot, PublicAddress, mix};
 use lodestone_proto::succession::{self, is_lost};
 
 use super::buckets::NodeId;
@@ -32,7 +32,7 @@ pub fn plan(
     ip: Ip,
     address: &Address,
     segment: Option<Segment>,
-    entry: &mut Public,
+    entry: &mut PublicAddress,
 ) {
     match segment {
         // With one uplink there is no wrong one.
@@ -46,7 +46,7 @@ pub fn plan(
     }
 }
 
-fn by_link(world: &World, ip: Ip, segment: Segment, entry: &mut Public) {
+fn by_link(world: &World, ip: Ip, segment: Segment, entry: &mut PublicAddress) {
     let Segment { link: index, gateway: named } = segment;
     let link = &world.hooked.links[&index];
     let routes = link.gateways.iter().chain(&link.side_gateways).copied();

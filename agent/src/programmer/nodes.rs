@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use lodestone_ebpf::{Ip, Link, NodeSlot, Peer, tunnel};
+use lodestone_ebpf::{Ip, NodeSlot, Peer, Uplink, tunnel};
 
 use super::Programmer;
 use crate::plan::buckets::NodeId;
@@ -17,7 +17,7 @@ impl Programmer {
                 (has_no_route && self.segments.iter().any(|one| one.link == *index)).into();
             (
                 *index,
-                Link {
+                Uplink {
                     mac: link.mac,
                     has_xdp: self.local.with_xdp.contains(index).into(),
                     seeks_router,
@@ -35,7 +35,7 @@ impl Programmer {
             this.isolated = self.local.isolated.into();
             // Until then, addresses that an earlier agent wrote may have one.
             if detoured || is_settled {
-                this.has_detours = detoured.into();
+                this.has_egress_routes = detoured.into();
             }
             if is_settled {
                 this.has_fast_path = (!self.addresses.fast.is_empty()).into();

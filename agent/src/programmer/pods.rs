@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ipnet::IpNet;
 use lodestone_cni::Attachment;
-use lodestone_ebpf::{Exit, Ip, PodLink};
+use lodestone_ebpf::{Ip, PodLink, SnatMode};
 use lodestone_netfilter::Policy;
 use lodestone_proto::pod_digest;
 
@@ -49,8 +49,9 @@ impl Programmer {
         let entries = self.tables.pods();
         let is_announced =
             |public: &Ip| self.desired.addresses.get(public).is_some_and(Address::is_announced);
-        let exits =
-            || entries.pods.values().filter(|pod| pod.link == link && pod.exit != Exit::BLOCKED);
+        let exits = || {
+            entries.pods.values().filter(|pod| pod.link == link && pod.snat != SnatMode::BLOCKED)
+        };
         if !entries.links.contains_key(&link) {
             PodState::Ordinary
         } else if exits().count() > 0 && exits().all(|pod| is_announced(&pod.leaves_as)) {

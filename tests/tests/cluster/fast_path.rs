@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lodestone_api::EgressIdentity;
-use lodestone_ebpf::Shortcut;
+use lodestone_ebpf::OffloadedFlow;
 use lodestone_tests::manifest::{TCP_ECHO, UDP_ECHO};
 use lodestone_tests::{
     Change, Class, Connection, Estate, Family, Host, Place, Probe, Scenario, eventually,
@@ -43,7 +43,7 @@ async fn flows_skip_the_stack_and_stay_policed_and_tracked() {
             format!("ip {end} @pods meta l4proto udp drop\nip6 {end} @pods6 meta l4proto udp drop");
         let policy = firewall(&estate, "policy", &deny);
         // Not a guess at how long it takes, but the promise itself.
-        tokio::time::sleep(Duration::from_nanos(Shortcut::VALID_NANOSECONDS * 11 / 10)).await;
+        tokio::time::sleep(Duration::from_nanos(OffloadedFlow::VALID_NANOSECONDS * 11 / 10)).await;
         assert_eq!(answered(&sockets, client.impatient()).await, 0, "{end}");
         drop(policy);
         assert_eq!(answered(&sockets, client).await, sockets.len(), "{end}");

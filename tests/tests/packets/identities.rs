@@ -309,7 +309,7 @@ fn every_port_is_used_before_any_flow_fails_and_more_are_asked_for_early() {
                     .block_on(tokio::time::timeout(xtask::process::PATIENCE, pressure.recv()))
                     .ok()?
             });
-            let asked = notes.find(|note| note.kind == lodestone_ebpf::Note::PORT_PRESSURE);
+            let asked = notes.find(|note| note.kind == lodestone_ebpf::Notification::PORT_PRESSURE);
             assert_eq!(asked.unwrap().address, public.into());
         }
     }

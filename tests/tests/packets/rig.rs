@@ -10,7 +10,7 @@ use lodestone_agent::datapath::{self, Counters, Datapath, Limits, Sweeper};
 use lodestone_agent::host::{Host, Link};
 use lodestone_agent::programmer::{Local, Programmer};
 use lodestone_agent::wire::{Arrival, Receiver, Sender};
-use lodestone_ebpf::{DropReason, ERRAND_ETHER_TYPE, Errand, Ip, Tick, Traffic};
+use lodestone_ebpf::{DropReason, Ip, PUNT_ETHER_TYPE, Punt, Tick, Traffic};
 use lodestone_proto::agent as wire;
 use xtask::process::wait_until;
 
@@ -269,7 +269,7 @@ impl Node {
         let (verdict, out) = run(datapath::xdp(&mut self.programs).unwrap(), frame, &context);
         match verdict {
             1 => self.dropped(),
-            2 if is_an_errand(&out) => self.handed_over(&out),
+            2 if is_punted(&out) => self.handed_over(&out),
             2 => Outcome::Passed(out),
             3 => Outcome::Turned(out),
             other => panic!("XDP verdict {other}"),
@@ -298,7 +298,7 @@ impl Node {
         match run(program, frame, &context) {
             (u32::MAX, out) => Outcome::Passed(out),
             (2, _) => self.dropped(),
-            (7, out) if is_an_errand(&out) => self.handed_over(&out),
+            (7, out) if is_punted(&out) => self.handed_over(&out),
             (7, out) => Outcome::Turned(out),
             (other, _) => panic!("TC verdict {other}"),
         }
@@ -313,9 +313,9 @@ impl Node {
 
     /// The agent answers it, and counts it if it may be mended.
     fn handed_over(&mut self, frame: &[u8]) -> Outcome {
-        let errand: Errand = bytemuck::pod_read_unaligned(&frame[6..12]);
+        let errand: Punt = bytemuck::pod_read_unaligned(&frame[6..12]);
         let reason = DropReason::ALL[usize::from(errand.reason)];
-        assert_eq!(self.new_drops(), Vec::from_iter((!reason.may_be_mended()).then_some(reason)));
+        assert_eq!(self.new_drops(), Vec::from_iter((!reason.is_recoverable()).then_some(reason)));
         self.last_errand = Some((errand.mtu, frame[14..].to_vec()));
         Outcome::Dropped(reason)
     }
@@ -330,8 +330,8 @@ impl Node {
     }
 }
 
-fn is_an_errand(frame: &[u8]) -> bool {
-    frame[12..14] == ERRAND_ETHER_TYPE.to_be_bytes()
+fn is_punted(frame: &[u8]) -> bool {
+    frame[12..14] == PUNT_ETHER_TYPE.to_be_bytes()
 }
 
 fn networks(node: u8) -> [String; 2] {

@@ -1,46 +1,8 @@
-//! What the agent writes and the programs read.
+//! Load balancing: a frontend is one port of a public address, and its hash buckets name nodes.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Ip, Mac, Port, Protocol, Tick};
-
-/// A link that has our programs.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Link {
-    pub mac: Mac,
-    /// Non-zero when XDP sees each packet before TC does.
-    pub has_xdp: u8,
-    /// Non-zero if the agent wants to hear which MAC outside traffic comes from.
-    pub seeks_router: u8,
-}
-
-pub const MAX_NODES: u32 = 8192;
-
-/// A node's index in the table of [`Peer`]s. Each node numbers the others for itself.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-pub struct NodeSlot(pub u16);
-
-impl NodeSlot {
-    pub const NONE: Self = Self(0);
-    pub const THIS_NODE: Self = Self(1);
-    pub const FIRST_PEER: Self = Self(2);
-}
-
-/// The way to another node.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Peer {
-    /// The hash of the node's name, by which a restarted agent finds its slot again.
-    pub id: u64,
-    pub mac: Mac,
-    pub own_mac: Mac,
-    /// 0 when it shares no segment with this node.
-    pub link: u32,
-    /// Its ends of the tunnel, IPv4 then IPv6, each unset unless this node has the family too.
-    pub addresses: [Ip; 2],
-}
+use crate::{Endpoint, Ip, NodeSlot, Port, Protocol, Tick};
 
 /// A port of a public address. `index` numbers its pages of buckets, or its ready endpoints.
 #[repr(C)]
@@ -59,7 +21,7 @@ impl FrontendKey {
         Self { ip, port, protocol, padding: 0, index: 0 }
     }
 
-    /// Names the page whose buckets are an outbound identity's port blocks.
+    /// The key of the page that names the owner of each port block of an outbound identity.
     #[inline(always)]
     pub const fn of_blocks(ip: Ip) -> Self {
         Self::new(ip, Port(0), Protocol(0))
@@ -88,7 +50,7 @@ impl SourceList {
     /// A list that the port has to itself.
     pub const OWN: Self = Self(1);
 
-    /// What the list's keys have for a protocol and a port.
+    /// The protocol and port under which this list is kept in `SOURCES`.
     #[inline(always)]
     pub const fn name(self, protocol: Protocol, port: Port) -> (Protocol, Port) {
         if self.0 == Self::OWN.0 { (protocol, port) } else { (Protocol(0), Port(self.0)) }
@@ -104,8 +66,9 @@ pub struct Frontend {
     /// A hash of this node's endpoints, ready or not, or 0 if it has none. A flow that has seen
     /// this value knows that its pod is still listed.
     pub local_set: u32,
+    /// How many of this node's endpoints are ready.
     pub local_ready: u32,
-    /// With affinity, only the client's address is hashed.
+    /// The time-out of client affinity, or 0. With affinity, the client's port is not hashed.
     pub affinity_seconds: u32,
     /// Non-zero if this node's own endpoints take the new flows that reach it from outside.
     pub keeps_local: u8,
@@ -116,16 +79,16 @@ pub struct Frontend {
     pub owners: [NodeSlot; BUCKETS_PER_PAGE],
 }
 
-/// Where this node sends a packet whose flow it does not know.
+/// This node's place in one bucket's daisy chain: where it sends a packet whose flow it lacks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Hop {
+pub struct ChainHop {
     first_and_moved: u16,
-    /// The node after this one in the bucket's list, or [`NodeSlot::NONE`] at its end.
+    /// The node after this one in the chain, or [`NodeSlot::NONE`] at its end.
     pub next: NodeSlot,
 }
 
-impl Hop {
+impl ChainHop {
     const MOVED: u16 = 1 << 15;
     pub const NOWHERE: Self = Self::new(NodeSlot::NONE, NodeSlot::NONE, false);
 
@@ -133,49 +96,31 @@ impl Hop {
         Self { first_and_moved: first.0 | if moved { Self::MOVED } else { 0 }, next }
     }
 
-    /// Where a search starts: the head of the list, apart from this node.
+    /// The first node of the chain, apart from this one.
     #[inline(always)]
     pub const fn first(self) -> NodeSlot {
         NodeSlot(self.first_and_moved & !Self::MOVED)
     }
 
-    /// Whether the bucket came to this node before [`SearchPage::moved_until`].
+    /// Whether the bucket came to this node before [`ChainPage::moved_until`].
     #[inline(always)]
     pub const fn moved(self) -> bool {
         self.first_and_moved & Self::MOVED != 0
     }
 }
 
-/// The twin of a [`Frontend`] page, for a port with endpoints on several nodes.
+/// The daisy chains of a [`Frontend`] page. Only a port with endpoints on several nodes has them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct SearchPage {
+pub struct ChainPage {
     /// Until then, another node may have a UDP flow of a moved bucket that we have not seen.
     pub moved_until: Tick,
-    pub hops: [Hop; BUCKETS_PER_PAGE],
-    /// The same in the list of lost nodes, which is one for all buckets.
-    pub lost: Hop,
+    pub hops: [ChainHop; BUCKETS_PER_PAGE],
+    /// This node's place in the chain of lost nodes, which all buckets share.
+    pub lost: ChainHop,
 }
 
-/// A pod's address and port.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-pub struct Endpoint {
-    pub ip: Ip,
-    pub port: Port,
-    /// Non-zero for a server outside the cluster, whose replies come back from the wire.
-    pub is_external: u16,
-    padding: u32,
-}
-
-impl Endpoint {
-    #[inline(always)]
-    pub const fn new(ip: Ip, port: Port) -> Self {
-        Self { ip, port, is_external: 0, padding: 0 }
-    }
-}
-
-/// A client's pod, or with an unset one, that it is on another node.
+/// The pod that a client last had. An unset `pod` says that it is on another node.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Affinity {
