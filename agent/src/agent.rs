@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lodestone_ebpf::{DropReason, Ip, Notification};
+use lodestone_failover::succession::is_lost;
 use lodestone_proto::agent::{Ack, Facts, PortDemand, Problem};
-use lodestone_proto::succession::is_lost;
 use tokio::sync::watch;
 
 use crate::attract::{Announcer, Place};

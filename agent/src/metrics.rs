@@ -7,8 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use lodestone_ebpf::{DropReason, Ip};
+use lodestone_failover::succession::is_lost;
 use lodestone_proto::agent::{Facts, Hook};
-use lodestone_proto::succession::is_lost;
 use lodestone_telemetry::metrics::{Family, encode_family};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;

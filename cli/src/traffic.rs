@@ -9,7 +9,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use lodestone_api::{PublicIPClaim, TargetKind};
-use lodestone_telemetry::inspect::{Counts, Flow, Traffic};
+use lodestone_inspect::{Counts, Flow, Traffic};
 use serde::Serialize;
 
 use crate::agents;

@@ -3,7 +3,6 @@
 mod encoded;
 pub mod limits;
 pub mod provisioner;
-pub mod succession;
 
 pub use encoded::EncodedUpdate;
 

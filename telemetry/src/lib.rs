@@ -1,5 +1,4 @@
 //! What Lodestone's binaries tell operators.
 
-pub mod inspect;
 pub mod log;
 pub mod metrics;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lodestone_ebpf::{Endpoint, Flow, FlowRole, FlowState, Protocol, Tuple};
-use lodestone_telemetry::inspect;
+use lodestone_inspect as inspect;
 
 use crate::datapath;
 use crate::plan::Sandboxes;

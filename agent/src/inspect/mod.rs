@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lodestone_ebpf::{AddressEntry, DropReason, Ip};
-use lodestone_telemetry::inspect::{Counts, Traffic};
+use lodestone_inspect::{Counts, Traffic};
 
 use crate::datapath::{self, Counters};
 use crate::host::{Host, netlink};

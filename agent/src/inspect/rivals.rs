@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use etherparse::{ArpOperation, ArpPacket, EtherType, Icmpv6Type, SlicedPacket, TransportSlice};
-use lodestone_telemetry::inspect::Wire;
+use lodestone_inspect::Wire;
 
 use crate::attract::frames;
 use crate::host::Host;

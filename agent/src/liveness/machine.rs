@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lodestone_proto::succession::is_lost;
+use lodestone_failover::succession::is_lost;
 
 use crate::plan::Lives;
 use crate::plan::buckets::NodeId;

@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use etherparse::{EtherType, Ethernet2Header};
 use lodestone_ebpf::{Probe, tunnel};
-use lodestone_proto::succession::is_lost;
+use lodestone_failover::succession::is_lost;
 use tokio::sync::watch;
 
 pub use self::config::Config;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use lodestone_failover::succession;
 use lodestone_proto::agent::{L2, Standby};
-use lodestone_proto::succession;
 
 use super::machine::{Action, Machine, ROUNDS_PER_SECOND as SECOND, Segment};
 use crate::plan::buckets::NodeId;

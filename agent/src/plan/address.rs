@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use lodestone_ebpf::{AddressMode, Blocks, Ip, NodeSlot, PublicAddress};
-use lodestone_proto::succession;
+use lodestone_failover::succession;
 
 use super::way_out::Segment;
 use super::{World, links, way_out};

@@ -35,7 +35,7 @@ pub struct Sandbox {
 /// By the index of the pod's link.
 pub type Sandboxes = BTreeMap<u32, Sandbox>;
 
-/// What this node knows of the lives of all; see [`lodestone_proto::succession`].
+/// What this node knows of the lives of all; see [`lodestone_failover::succession`].
 pub type Lives = BTreeMap<NodeId, u64>;
 
 /// All that plans are made from.

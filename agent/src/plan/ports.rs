@@ -7,7 +7,7 @@ use lodestone_ebpf::{
     BUCKETS_PER_PAGE, ChainHop, ChainPage, Endpoint, Flow, Frontend, FrontendKey, Ip, NodeSlot,
     PrefixKey, Protocol, Tick, Tuple, mix,
 };
-use lodestone_proto::succession::is_lost;
+use lodestone_failover::succession::is_lost;
 
 use super::World;
 use super::buckets::{self, Member, NodeId};

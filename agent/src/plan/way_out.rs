@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use lodestone_ebpf::{Ip, NodeSlot, PublicAddress, mix};
-use lodestone_proto::succession::{self, is_lost};
+use lodestone_failover::succession::{self, is_lost};
 
 use super::buckets::NodeId;
 use super::{World, links};

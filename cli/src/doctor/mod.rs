@@ -14,7 +14,7 @@ use lodestone_api::{
     AGENT_NOT_READY_TAINT, Hook, Link, PublicIP, PublicIPClass, PublicIPNode, PublicIPPeer,
     PublicIPPhase,
 };
-use lodestone_telemetry::inspect::Wire;
+use lodestone_inspect::Wire;
 use serde_json::json;
 
 use crate::agents::{self, is_ready, node_of};

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use lodestone_failover::succession::is_lost;
 use lodestone_proto::agent as proto;
-use lodestone_proto::succession::is_lost;
 
 use super::Cause;
 use super::fleet::Fleet;

@@ -8,8 +8,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
 use lodestone_api::{Failover, PublicIP, Standby};
+use lodestone_failover::succession::{self, is_lost};
 use lodestone_proto::agent as proto;
-use lodestone_proto::succession::{self, is_lost};
 
 use super::fleet::Fleet;
 use crate::index::{Index, NodeLink};

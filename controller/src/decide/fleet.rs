@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use lodestone_proto::succession::is_lost;
+use lodestone_failover::succession::is_lost;
 
 use super::node_status::NodeState;
 use super::plan::Plan;

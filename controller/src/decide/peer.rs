@@ -82,7 +82,7 @@ fn session(
     old: Option<&PublicIPPeerStatus>,
 ) -> PeerSession {
     let blank = PeerSession { node: node.into(), ..PeerSession::default() };
-    if fleet.is_overdue(node) || lodestone_proto::succession::is_lost(index.life(node)) {
+    if fleet.is_overdue(node) || lodestone_failover::succession::is_lost(index.life(node)) {
         return blank;
     }
     let Some(session) = fleet.speakers.session(node, peer) else {

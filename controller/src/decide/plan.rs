@@ -10,9 +10,9 @@ use std::sync::Arc;
 use lodestone_api::address::IpFamily;
 use lodestone_api::condition::READY;
 use lodestone_api::{PortBlocks, PortGrant, PublicIP, PublicIPClaim, Target};
+use lodestone_failover::succession::{self, is_lost};
 use lodestone_proto::agent as proto;
 use lodestone_proto::limits::Load;
-use lodestone_proto::succession::{self, is_lost};
 
 use super::announce::Announcing;
 use super::attach::{self, Attachments};

@@ -73,7 +73,7 @@ pub struct Index {
     slices: BTreeMap<Key, Slice>,
     departed: departed::Departed,
     service_networks: BTreeMap<String, Vec<IpNet>>,
-    /// The highest life known of each node. See `lodestone_proto::succession`.
+    /// The highest life known of each node. See `lodestone_failover::succession`.
     pub lives: BTreeMap<String, u64>,
 
     /// One for each class.

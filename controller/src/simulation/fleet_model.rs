@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use lodestone_failover::succession::{self, is_lost};
 use lodestone_proto::agent::classification::Verdict;
 use lodestone_proto::agent::{Address, Standby};
-use lodestone_proto::succession::{self, is_lost};
 use serde_json::json;
 
 use super::cluster::Cluster;

@@ -4,7 +4,7 @@
 //! When the node is back, it makes it even again, and higher than any life it knows. Nodes pass
 //! lives on and keep the highest, so they come to agree with no leader.
 
-use crate::agent::L2;
+use lodestone_proto::agent::L2;
 
 pub const fn is_lost(life: u64) -> bool {
     life % 2 == 1
@@ -26,7 +26,7 @@ pub fn holder(l2: &L2, life_of: impl Fn(&str) -> u64) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::agent::Standby;
+    use lodestone_proto::agent::Standby;
 
     #[test]
     fn an_address_moves_only_when_its_holder_is_lost() {

@@ -1,0 +1,3 @@
+//! Failover, with no sockets and no clock.
+
+pub mod succession;
