@@ -20,7 +20,7 @@ use crate::metrics::Status;
 use crate::next_hops::NextHops;
 use crate::plan::buckets::NodeId;
 use crate::pods::{self, Pods};
-use crate::programmer::{Local, Programmer};
+use crate::programmer::{LocalState, Programmer};
 use crate::routing::Routing;
 use crate::uplinks::Uplinks;
 
@@ -74,11 +74,12 @@ impl Agent {
     pub fn on_view(&mut self, view: View) {
         let before = std::mem::replace(&mut self.known.view, view);
         let view = &self.known.view;
-        let is_back = |(node, life): (_, &u64)| {
-            !is_lost(*life) && before.lives.get(node).is_some_and(|old| old != life)
+        let is_back = |(node, incarnation): (_, &u64)| {
+            !is_lost(*incarnation)
+                && before.incarnations.get(node).is_some_and(|old| old != incarnation)
         };
         // While the segment was split, the router may have learned another node's MAC.
-        if view.lives.iter().any(is_back) || (before.isolated && !view.isolated) {
+        if view.incarnations.iter().any(is_back) || (before.isolated && !view.isolated) {
             self.announcer.repeat_all(Instant::now());
         }
     }
@@ -156,7 +157,7 @@ impl Agent {
 
         let with_xdp = self.uplinks.hooks().filter(|(_, hook)| **hook == Hook::Xdp);
         let with_xdp: BTreeSet<_> = with_xdp.map(|(index, _)| index).collect();
-        let local = Local {
+        let local = LocalState {
             hooked: hooked.clone(),
             bonds: host.members().filter(|(_, master)| with_xdp.contains(master)).collect(),
             with_xdp,
@@ -170,7 +171,7 @@ impl Agent {
             routes: host.routes.clone(),
             plain_links: host.links.values().filter(|l| !l.is_overlay).map(|l| l.index).collect(),
             sandboxes: sandboxes.clone(),
-            lives: view.lives.clone(),
+            incarnations: view.incarnations.clone(),
             isolated: view.isolated,
         };
         let written = self.programmer.program(local, datapath::now());
@@ -241,14 +242,15 @@ impl Agent {
     }
 
     fn report(&mut self, is_hooked: bool) {
-        let life = self.known.view.lives.get(&NodeId::of(&self.node)).copied().unwrap_or(0);
+        let incarnation =
+            self.known.view.incarnations.get(&NodeId::of(&self.node)).copied().unwrap_or(0);
         self.programmer.fill().into_iter().for_each(|fill| self.status.set_fill(fill));
         let (links, full_maps) = (self.uplinks.facts(&self.known.host), self.status.full_maps());
         let faults = self.faults();
         let of_the_node = faults.iter().filter(|(subject, _)| !matches!(subject, Subject::Pod(_)));
         let facts = Facts {
             links,
-            life,
+            incarnation,
             full_maps,
             pod_network: self.pods.network(),
             pod_ranges: self.programmer.pod_ranges().iter().map(ToString::to_string).collect(),

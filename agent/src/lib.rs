@@ -32,7 +32,6 @@ pub mod programmer;
 pub mod routing;
 pub mod run;
 mod uplinks;
-pub mod wire;
 
 pub use plan::Sandbox;
 pub use plan::buckets::NodeId;

@@ -66,7 +66,8 @@ impl Status {
     pub fn set_node(&self, facts: &Facts, view: &View, ready: bool) {
         let mut state = self.state();
         state.facts.clone_from(facts);
-        state.lost_nodes = view.lives.values().filter(|life| is_lost(**life)).count() as u64;
+        state.lost_nodes =
+            view.incarnations.values().filter(|incarnation| is_lost(**incarnation)).count() as u64;
         state.unheard_nodes = view.unheard.len() as u64;
         state.isolated = view.isolated;
         state.ready = ready;

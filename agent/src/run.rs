@@ -18,7 +18,7 @@ use crate::host::{Host, netlink};
 use crate::metrics::Status;
 use crate::pods::{self, Pods};
 use crate::programmer::Programmer;
-use crate::routing::{Keeper, Routing};
+use crate::routing::{BfdOffload, Routing};
 use crate::uplinks::{HookChoice, Uplinks};
 use crate::{errands, http, liveness, preflight};
 
@@ -78,8 +78,8 @@ pub async fn run(options: Options, pin_dir: &Path) -> Result<()> {
     if debug_log {
         datapath.forward_log()?;
     }
-    let mut notes = datapath::notes(&mut datapath.programs)?;
-    let routing = Routing::new(&options.node_name, Keeper::open(pin_dir)?)?;
+    let mut notes = datapath::notifications(&mut datapath.programs)?;
+    let routing = Routing::new(&options.node_name, BfdOffload::open(pin_dir)?)?;
     let shortcuts = Shortcuts::new(&mut datapath.programs, options.limits.shortcuts())?;
     let Datapath { programs, tables, counters, sweeper, migration } = datapath;
     let status = Arc::new(Status::new(counters));

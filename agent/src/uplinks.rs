@@ -10,7 +10,7 @@ use lodestone_ebpf::{Mac, Notification};
 use lodestone_proto::agent as wire;
 
 use crate::datapath::{FOREIGN_XDP, Hook, Hooks};
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum HookChoice {
@@ -81,7 +81,7 @@ impl Uplinks {
         &mut self,
         hooks: &mut Hooks,
         host: &Host,
-        needed: impl Fn(&Link) -> bool,
+        needed: impl Fn(&HostLink) -> bool,
     ) -> Result<()> {
         let is_gone = |index: &u32| host.links.get(index).is_none_or(|link| link.master.is_some());
         for index in self.wanted.extract_if(.., is_gone) {
@@ -96,7 +96,7 @@ impl Uplinks {
         }
 
         let is_calicos =
-            |link: &Link| link.name.starts_with("cali") || link.name.ends_with(".calico");
+            |link: &HostLink| link.name.starts_with("cali") || link.name.ends_with(".calico");
         self.has_seen_calico |= host.links.values().any(is_calicos);
         for link in self.wanted.iter().map(|index| &host.links[index]) {
             let no_xdp = if self.choice == HookChoice::Tc {
@@ -140,7 +140,7 @@ impl Uplinks {
             .map(|(index, _)| {
                 (
                     index,
-                    Link {
+                    HostLink {
                         router: self.routers.get(&index).copied(),
                         ..host.links[&index].clone()
                     },
@@ -156,7 +156,7 @@ impl Uplinks {
     }
 
     pub fn facts(&self, host: &Host) -> Vec<wire::Link> {
-        let matters = |link: &&Link| {
+        let matters = |link: &&HostLink| {
             link.is_usable() && (link.has_a_network() || self.wanted.contains(&link.index))
         };
         let links = host.links.values().filter(matters).map(|link| {

@@ -6,19 +6,19 @@
 
 use lodestone_proto::agent::L2;
 
-pub const fn is_lost(life: u64) -> bool {
-    life % 2 == 1
+pub const fn is_lost(incarnation: u64) -> bool {
+    incarnation % 2 == 1
 }
 
 /// The first candidate that has not been lost since it was listed, or else the one that has been
 /// back the longest. So a node that returns takes nothing from one that is serving.
 /// `None` until the controller has named a holder.
-pub fn holder(l2: &L2, life_of: impl Fn(&str) -> u64) -> Option<&str> {
-    let standbys = l2.standbys.iter().map(|standby| (&*standby.node, standby.life));
-    let candidates = std::iter::once((&*l2.holder, l2.holder_life)).chain(standbys);
+pub fn holder(l2: &L2, incarnation_of: impl Fn(&str) -> u64) -> Option<&str> {
+    let standbys = l2.standbys.iter().map(|standby| (&*standby.node, standby.incarnation));
+    let candidates = std::iter::once((&*l2.holder, l2.holder_incarnation)).chain(standbys);
     let seniority = |&(node, listed): &(&str, u64)| {
-        let life = life_of(node).max(listed);
-        (is_lost(life), if life == listed { 0 } else { life })
+        let incarnation = incarnation_of(node).max(listed);
+        (is_lost(incarnation), if incarnation == listed { 0 } else { incarnation })
     };
     candidates.min_by_key(seniority).map(|(node, _)| node).filter(|_| !l2.holder.is_empty())
 }
@@ -30,9 +30,9 @@ mod tests {
 
     #[test]
     fn an_address_moves_only_when_its_holder_is_lost() {
-        let standbys = ["b", "c"].map(|node| Standby { node: node.into(), life: 0 }).into();
+        let standbys = ["b", "c"].map(|node| Standby { node: node.into(), incarnation: 0 }).into();
         let l2 = L2 { holder: "a".into(), standbys, ..L2::default() };
-        for (lives, expected, story) in [
+        for (incarnations, expected, story) in [
             ([0, 0, 0], "a", "all are well"),
             ([0, 1, 0], "a", "a standby is lost"),
             ([1, 0, 0], "b", "the holder is lost"),
@@ -43,8 +43,8 @@ mod tests {
             ([3, 4, 6], "b", "the first is lost again"),
             ([8, 4, 6], "b", "and returns again"),
         ] {
-            let life_of = |node: &str| lives[usize::from(node.as_bytes()[0] - b'a')];
-            assert_eq!(holder(&l2, life_of), Some(expected), "{story}");
+            let incarnation_of = |node: &str| incarnations[usize::from(node.as_bytes()[0] - b'a')];
+            assert_eq!(holder(&l2, incarnation_of), Some(expected), "{story}");
         }
         assert_eq!(holder(&L2 { holder: String::new(), ..l2 }, |_| 0), None);
     }

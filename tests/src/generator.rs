@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use etherparse::PacketBuilder;
-use lodestone_agent::wire::Sender;
+use lodestone_agent::host::packet_socket::Sender;
 use macaddr::MacAddr6;
 use xtask::process::{Run, command};
 

@@ -7,7 +7,7 @@ use etherparse::icmpv6::NeighborAdvertisementHeader;
 use etherparse::{ArpEthIpv4Packet, ArpOperation, Icmpv6Type, PacketBuilder};
 use lodestone_ebpf::Mac;
 
-use crate::wire::BROADCAST;
+use crate::host::packet_socket::BROADCAST;
 
 pub fn announcements(ip: IpAddr, mac: Mac) -> Vec<Vec<u8>> {
     match ip {

@@ -13,7 +13,7 @@ use lodestone_ebpf::{Ip, Mac};
 
 use self::groups::Groups;
 use self::schedule::Schedule;
-use crate::wire::Sender;
+use crate::host::packet_socket::Sender;
 
 /// A burst can fill the link's queue. This is how long, and how often, one burst waits for room.
 const PAUSE: Duration = Duration::from_micros(500);

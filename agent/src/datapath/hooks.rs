@@ -11,12 +11,12 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttach, TcHandle};
-use aya::programs::{Link as _, LinkOrder, TcAttachType, XdpMode};
+use aya::programs::{HostLink as _, LinkOrder, TcAttachType, XdpMode};
 
 use super::tc_chain::{self, Entry};
 use super::{TC_EGRESS, TC_FROM_POD, TC_INGRESS, TC_TO_POD, XDP_INGRESS, classifier, xdp};
 use crate::files;
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 const LINKS: &str = "links";
 /// Before Linux 6.6, a TC program is a filter and not a link. A directory then stands for its pin.
@@ -88,7 +88,7 @@ impl Hooks {
 
     /// `no_xdp` is a reason not to try XDP. With `tc_too`, TC runs behind it, for the packets
     /// that must leave by another link or take a shortcut, and for a bond's ARP and NDP.
-    pub fn attach(&mut self, link: &Link, no_xdp: Option<&str>, tc_too: bool) -> Result<Hook> {
+    pub fn attach(&mut self, link: &HostLink, no_xdp: Option<&str>, tc_too: bool) -> Result<Hook> {
         // Egress first, so that no packet is delivered whose reply would not be translated.
         self.attach_tc(link.index, TC_EGRESS)?;
         let hook = match no_xdp.map_or_else(|| self.attach_xdp(link).err(), |why| Some(why.into()))
@@ -150,7 +150,7 @@ impl Hooks {
         }
     }
 
-    fn attach_xdp(&mut self, link: &Link) -> Result<(), String> {
+    fn attach_xdp(&mut self, link: &HostLink) -> Result<(), String> {
         let pin = self.pin(link.index, XDP_INGRESS);
         let mut attach = || -> Result<()> {
             let program = xdp(&mut self.programs)?;

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use aya::maps::{MapInfo, MapType};
 use lodestone_ebpf::LAYOUT_VERSION;
 
-use super::{MAPS_PREFIX, Untyped, maps_dir};
+use super::{MAPS_PREFIX, UntypedMap, maps_dir};
 use crate::files;
 
 const SET_ASIDE: &str = "-old";
@@ -65,7 +65,8 @@ impl Migration {
     fn copy_those(&self, is_wanted: impl Fn(&str, MapType) -> bool) -> Result<()> {
         for name in names(&self.maps)? {
             let Some(source) = self.source_of(&name) else { continue };
-            let (old, new) = (Untyped::open(&source)?, Untyped::open(&self.maps.join(&name))?);
+            let (old, new) =
+                (UntypedMap::open(&source)?, UntypedMap::open(&self.maps.join(&name))?);
             ensure!(
                 old.kind == new.kind
                     && old.info.key_size() == new.info.key_size()

@@ -41,7 +41,7 @@ use self::namespaces::Namespaces;
 pub(crate) use self::sweep::PAUSE_PER_SWEEP;
 pub use self::sweep::Sweeper;
 pub use self::tables::Tables;
-pub use self::untyped::Untyped;
+pub use self::untyped::UntypedMap;
 pub(crate) use self::walk::{Walk, entries};
 
 const MAPS_PREFIX: &str = "maps-v";
@@ -124,7 +124,7 @@ impl Datapath {
 }
 
 /// What the programs notice.
-pub fn notes(programs: &mut Ebpf) -> Result<mpsc::Receiver<Notification>> {
+pub fn notifications(programs: &mut Ebpf) -> Result<mpsc::Receiver<Notification>> {
     let (sender, receiver) = mpsc::channel(QUEUED_NOTES);
     when_readable(take_map::<RingBuf<_>>(programs, "NOTES")?, move |ring| {
         while let Some(item) = ring.next() {

@@ -17,14 +17,14 @@ const IF_ABSENT: u64 = 1;
 /// One for each CPU in a per-CPU map, and otherwise one.
 pub type Values = Vec<Vec<u8>>;
 
-pub struct Untyped {
+pub struct UntypedMap {
     map: MapData,
     pub info: MapInfo,
     pub kind: MapType,
     copies: usize,
 }
 
-impl Untyped {
+impl UntypedMap {
     pub fn open(pin: &Path) -> Result<Self> {
         let map = MapData::from_pin(pin).with_context(|| pin.display().to_string())?;
         let info = map.info()?;

@@ -32,7 +32,7 @@ pub struct Desired {
 pub struct Node {
     /// Its hooked links.
     pub host: Host,
-    pub life: u64,
+    pub incarnation: u64,
     /// Its ends of the tunnel.
     pub addresses: Vec<Ip>,
     pub runtime: String,
@@ -44,7 +44,7 @@ pub struct Address {
     pub ports: Vec<ServicePort>,
     pub l2: Option<wire::L2>,
     pub routed: Option<wire::Routed>,
-    pub pod: Option<wire::WholePod>,
+    pub pod: Option<wire::OneToOnePod>,
     /// Each node's port blocks.
     pub grants: Vec<(String, Vec<u8>)>,
     pub has_fast_path: bool,

@@ -12,7 +12,7 @@ use lodestone_proto::agent as wire;
 use macaddr::MacAddr6;
 
 use super::{Address, Backend, Destinations, Node, Pod, ServicePort, refuse};
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 pub fn ip(text: &str) -> Result<Ip> {
     Ok(text.parse::<IpAddr>().with_context(|| format!("{text:?}"))?.into())
@@ -36,7 +36,7 @@ fn networks(texts: &[String]) -> Result<Vec<IpNet>> {
 
 pub fn node(node: &wire::Node) -> Result<Node> {
     let links = (1..).zip(&node.links).map(|(index, link)| {
-        let link = Link {
+        let link = HostLink {
             index,
             name: link.name.clone(),
             mac: mac(&link.mac)?,
@@ -44,13 +44,13 @@ pub fn node(node: &wire::Node) -> Result<Node> {
             up: true,
             addresses: link.addresses.iter().map(|text| text.parse()).collect::<Result<_, _>>()?,
             gateways: link.gateways.iter().map(|text| text.parse()).collect::<Result<_, _>>()?,
-            ..Link::default()
+            ..HostLink::default()
         };
         Ok((index, link))
     });
     let host = Host { links: links.collect::<Result<_>>()?, ..Host::default() };
     let addresses = node.addresses.iter().map(|text| ip(text)).collect::<Result<_>>()?;
-    Ok(Node { host, life: node.life, addresses, runtime: node.runtime.clone() })
+    Ok(Node { host, incarnation: node.incarnation, addresses, runtime: node.runtime.clone() })
 }
 
 pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {

@@ -14,8 +14,8 @@ use lodestone_ebpf::{DropReason, PUNT_ETHER_TYPE, Punt};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use self::held::Held;
+use crate::host::packet_socket::{Arrival, Receiver, Sender};
 use crate::metrics::Status;
-use crate::wire::{Arrival, Receiver, Sender};
 
 struct Errands {
     receiver: Receiver,

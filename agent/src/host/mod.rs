@@ -1,6 +1,7 @@
 //! The node's own network: its links, their addresses and gateways, and their neighbours.
 
 pub(crate) mod netlink;
+pub mod packet_socket;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use lodestone_ebpf::Mac;
 
 /// An Ethernet link.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Link {
+pub struct HostLink {
     pub index: u32,
     pub name: String,
     pub mac: Mac,
@@ -38,7 +39,7 @@ pub struct Link {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
-    pub links: BTreeMap<u32, Link>,
+    pub links: BTreeMap<u32, HostLink>,
     /// By link and address.
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
     pub routes: Arc<Routes>,
@@ -54,7 +55,7 @@ pub struct NextHop {
     pub gateway: Option<IpAddr>,
 }
 
-impl Link {
+impl HostLink {
     pub fn is_usable(&self) -> bool {
         self.up && self.master.is_none()
     }

@@ -24,7 +24,7 @@ use rtnetlink::{Handle, MulticastGroup};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Link, NextHop};
+use super::{Host, HostLink, NextHop};
 
 /// Routes only help to find pod ranges, so a node with a full BGP table keeps part of it.
 const MAX_ROUTES: usize = 1 << 16;
@@ -40,9 +40,9 @@ pub async fn follow(published: watch::Sender<Host>) {
 }
 
 async fn follow_until_overrun(published: &watch::Sender<Host>) -> Result<()> {
-    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
+    use MulticastGroup::{HostLink, Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Neigh};
     // Subscribe before reading, so that no change falls between the two.
-    let groups = [Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Neigh];
+    let groups = [HostLink, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Neigh];
     let (listener, _listening, events) = rtnetlink::new_multicast_connection(&groups)?;
     let (connection, handle, _) = rtnetlink::new_connection()?;
     let _tasks = [tokio::spawn(listener), tokio::spawn(connection)].map(AbortOnDropHandle::new);
@@ -113,7 +113,8 @@ async fn read_routes(handle: &Handle, host: &mut Host) -> Result<()> {
 /// Returns whether the routes must be read again.
 fn apply(host: &mut Host, event: Event) -> bool {
     let has_routes = |host: &Host, index| {
-        let has_gateway = |link: &Link| !link.gateways.is_empty() || !link.side_gateways.is_empty();
+        let has_gateway =
+            |link: &HostLink| !link.gateways.is_empty() || !link.side_gateways.is_empty();
         host.links.get(&index).is_some_and(has_gateway)
             || host.routes.values().any(|hop| hop.link == index)
     };
@@ -186,7 +187,10 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
     bytes.try_into().ok().map(Mac::new)
 }
 
-fn link_address<'a>(host: &'a mut Host, message: &AddressMessage) -> Option<(&'a mut Link, IpNet)> {
+fn link_address<'a>(
+    host: &'a mut Host,
+    message: &AddressMessage,
+) -> Option<(&'a mut HostLink, IpNet)> {
     // On a point-to-point link `Address` is the other end, and `Local` follows it.
     let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
         AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),

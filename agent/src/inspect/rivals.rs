@@ -9,7 +9,7 @@ use lodestone_inspect::Wire;
 
 use crate::attract::frames;
 use crate::host::Host;
-use crate::wire::{Receiver, Sender};
+use crate::host::packet_socket::{Receiver, Sender};
 
 /// After each question, so that the segment gets no burst.
 const PAUSE: Duration = Duration::from_millis(1);

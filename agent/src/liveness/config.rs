@@ -10,7 +10,7 @@ use crate::desired::Desired;
 use crate::host::Host;
 use crate::plan::buckets::NodeId;
 use crate::plan::way_out::Segment;
-use crate::plan::{Lives, links};
+use crate::plan::{Incarnations, links};
 
 /// Stands for a link: the nodes on none of our public segments, which are reached by UDP.
 pub const ROUTED: u32 = 0;
@@ -18,7 +18,7 @@ pub const ROUTED: u32 = 0;
 #[derive(Clone, Default, PartialEq)]
 pub struct Config {
     pub key: ProbeKey,
-    pub listed: Lives,
+    pub listed: Incarnations,
     pub names: BTreeMap<NodeId, String>,
     pub links: BTreeMap<u32, PublicLink>,
     pub routed: BTreeMap<NodeId, IpAddr>,
@@ -53,7 +53,7 @@ impl Config {
         let own = desired.nodes.get(node).map_or(&[][..], |this| &this.addresses);
         for (name, peer) in &desired.nodes {
             let id = NodeId::of(name);
-            config.listed.insert(id, peer.life);
+            config.listed.insert(id, peer.incarnation);
             config.names.insert(id, name.clone());
             if name == node {
                 continue;

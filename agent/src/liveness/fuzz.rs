@@ -12,7 +12,7 @@ use crate::plan::buckets::NodeId;
 
 const KEY: ProbeKey = ProbeKey([1, 2]);
 
-fn life() -> impl Strategy<Value = u64> {
+fn incarnation() -> impl Strategy<Value = u64> {
     prop_oneof![0..8u64, any::<u64>(), Just(u64::MAX), Just(u64::MAX - 1)]
 }
 
@@ -26,7 +26,7 @@ proptest! {
     #[test]
     fn damaged_news_is_refused_and_any_signed_news_is_borne(
         frames in prop::collection::vec(
-            (prop::collection::vec((1..7u64, life()), 1..6), prop::option::of((any::<Index>(), 1..=255u8))),
+            (prop::collection::vec((1..7u64, incarnation()), 1..6), prop::option::of((any::<Index>(), 1..=255u8))),
             1..20,
         ),
     ) {
@@ -34,20 +34,20 @@ proptest! {
         let peers = (2..5).map(NodeId).collect();
         let segments = BTreeMap::from([(1, Segment { peers, has_gateway: true, is_routed: false })]);
         machine.configure(&(1..5).map(|id| (NodeId(id), 0)).collect(), &segments);
-        for (lives, damage) in frames {
-            let lives: Vec<_> = lives.into_iter().map(|(id, life)| (NodeId(id), life)).collect();
-            let mut frame = news::encode(&KEY, &lives, 0).next().unwrap();
+        for (incarnations, damage) in frames {
+            let incarnations: Vec<_> = incarnations.into_iter().map(|(id, incarnation)| (NodeId(id), incarnation)).collect();
+            let mut frame = news::encode(&KEY, &incarnations, 0).next().unwrap();
             if let Some((at, bits)) = damage {
                 *at.get_mut(&mut frame) ^= bits;
             }
             let heard = news::decode(&KEY, &frame);
             prop_assert_eq!(heard.is_some(), damage.is_none());
-            let before = machine.lives().clone();
-            heard.inspect(|(lives, digest)| machine.on_news(lives, *digest));
+            let before = machine.incarnations().clone();
+            heard.inspect(|(incarnations, digest)| machine.on_news(incarnations, *digest));
             (2..5).for_each(|id| machine.on_answer(1, NodeId(id)));
             (0..5).for_each(|_| drop(machine.next_round()));
-            prop_assert!(machine.lives().keys().eq(before.keys()));
-            prop_assert!(before.iter().all(|(node, life)| machine.lives()[node] >= *life));
+            prop_assert!(machine.incarnations().keys().eq(before.keys()));
+            prop_assert!(before.iter().all(|(node, incarnation)| machine.incarnations()[node] >= *incarnation));
         }
     }
 }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lodestone_failover::succession::is_lost;
 
-use crate::plan::Lives;
+use crate::plan::Incarnations;
 use crate::plan::buckets::NodeId;
 
 pub const ROUNDS_PER_SECOND: u64 = 50;
@@ -49,7 +49,7 @@ pub enum Action {
     Tell {
         link: u32,
         node: Option<NodeId>,
-        lives: Vec<(NodeId, u64)>,
+        incarnations: Vec<(NodeId, u64)>,
     },
 }
 
@@ -82,7 +82,7 @@ struct Watch {
 }
 
 #[derive(Default)]
-struct Link {
+struct HostLink {
     segment: Segment,
     watches: BTreeMap<NodeId, Watch>,
     gateway_answered: bool,
@@ -95,8 +95,8 @@ pub struct Machine {
     this: NodeId,
     random: fastrand::Rng,
     round: u64,
-    lives: Lives,
-    links: BTreeMap<u32, Link>,
+    incarnations: Incarnations,
+    links: BTreeMap<u32, HostLink>,
     /// The last round in which this node was cut off.
     cut_off_at: Option<u64>,
     /// The same, from a segment of its own.
@@ -115,7 +115,7 @@ impl Machine {
             this,
             random: fastrand::Rng::with_seed(seed),
             round: 0,
-            lives: Lives::new(),
+            incarnations: Incarnations::new(),
             links: BTreeMap::new(),
             cut_off_at: None,
             silenced_at: None,
@@ -126,8 +126,8 @@ impl Machine {
         }
     }
 
-    pub fn lives(&self) -> &Lives {
-        &self.lives
+    pub fn incarnations(&self) -> &Incarnations {
+        &self.incarnations
     }
 
     pub fn is_isolated(&self) -> bool {
@@ -143,18 +143,18 @@ impl Machine {
 
     /// The same on nodes that agree.
     pub fn digest(&self) -> u64 {
-        let told = self.lives.iter().filter(|(_, life)| **life > 0);
-        told.fold(0, |hash, (node, life)| {
-            lodestone_ebpf::mix(lodestone_ebpf::mix(hash, node.0), *life)
+        let told = self.incarnations.iter().filter(|(_, incarnation)| **incarnation > 0);
+        told.fold(0, |hash, (node, incarnation)| {
+            lodestone_ebpf::mix(lodestone_ebpf::mix(hash, node.0), *incarnation)
         })
     }
 
     /// `listed` has every node, with the life that the controller knows.
-    pub fn configure(&mut self, listed: &Lives, segments: &BTreeMap<u32, Segment>) {
-        self.lives.retain(|node, _| listed.contains_key(node));
-        for (node, life) in listed {
-            self.lives.entry(*node).or_default();
-            self.learn(*node, *life);
+    pub fn configure(&mut self, listed: &Incarnations, segments: &BTreeMap<u32, Segment>) {
+        self.incarnations.retain(|node, _| listed.contains_key(node));
+        for (node, incarnation) in listed {
+            self.incarnations.entry(*node).or_default();
+            self.learn(*node, *incarnation);
         }
         self.links.retain(|link, _| segments.contains_key(link));
         for (index, segment) in segments {
@@ -189,20 +189,24 @@ impl Machine {
         self.links.entry(link).and_modify(|link| link.gateway_answered = true);
     }
 
-    pub fn on_news(&mut self, lives: &[(NodeId, u64)], digest: u64) {
+    pub fn on_news(&mut self, incarnations: &[(NodeId, u64)], digest: u64) {
         // No real life is so high, and the next would not fit.
-        let real = lives.iter().filter(|(_, life)| i64::try_from(*life).is_ok());
-        real.for_each(|(node, life)| self.learn(*node, *life));
+        let real =
+            incarnations.iter().filter(|(_, incarnation)| i64::try_from(*incarnation).is_ok());
+        real.for_each(|(node, incarnation)| self.learn(*node, *incarnation));
         // Someone has said all that we would, so the segment needs no more for now (RFC 6206).
         if digest == self.digest() {
             self.postpone_summary();
         }
     }
 
-    fn learn(&mut self, node: NodeId, life: u64) {
-        let Some(known) = self.lives.get_mut(&node).filter(|known| **known < life) else { return };
-        let was_lost = is_lost(std::mem::replace(known, life));
-        if node == self.this && is_lost(life) && !was_lost {
+    fn learn(&mut self, node: NodeId, incarnation: u64) {
+        let Some(known) = self.incarnations.get_mut(&node).filter(|known| **known < incarnation)
+        else {
+            return;
+        };
+        let was_lost = is_lost(std::mem::replace(known, incarnation));
+        if node == self.this && is_lost(incarnation) && !was_lost {
             let forgiven = self.recent_losses == 0 || self.round > self.lost_at + ROUNDS_TO_FORGIVE;
             self.recent_losses = if forgiven { 1 } else { self.recent_losses + 1 };
             self.lost_at = self.round;
@@ -212,13 +216,13 @@ impl Machine {
         }
     }
 
-    fn declare(&mut self, node: NodeId, life: u64) {
-        self.learn(node, life);
+    fn declare(&mut self, node: NodeId, incarnation: u64) {
+        self.learn(node, incarnation);
         self.news.insert(node, REPEATS);
     }
 
-    fn life(&self, node: NodeId) -> u64 {
-        self.lives.get(&node).copied().unwrap_or(0)
+    fn incarnation(&self, node: NodeId) -> u64 {
+        self.incarnations.get(&node).copied().unwrap_or(0)
     }
 
     fn postpone_summary(&mut self) {
@@ -233,11 +237,11 @@ impl Machine {
         let mut accused = Vec::new();
         let may_accuse = self.cut_off_at.is_none_or(|round| self.round >= round + ROUNDS_TO_ACCUSE);
         for (index, link) in &mut self.links {
-            let back = link.judge(&self.lives, may_accuse, &mut accused);
+            let back = link.judge(&self.incarnations, may_accuse, &mut accused);
             let tell = |node| Action::Tell {
                 link: *index,
                 node: Some(node),
-                lives: vec![(node, self.lives[&node])],
+                incarnations: vec![(node, self.incarnations[&node])],
             };
             actions.extend(back.into_iter().map(tell));
             if link.quiet_rounds >= ROUNDS_TO_ISOLATION {
@@ -247,49 +251,56 @@ impl Machine {
             }
         }
         for node in accused {
-            self.declare(node, self.life(node) | 1);
+            self.declare(node, self.incarnation(node) | 1);
         }
         self.return_if_due();
 
-        let mut told: Vec<_> = self.news.keys().map(|node| (*node, self.life(*node))).collect();
+        let mut told: Vec<_> =
+            self.news.keys().map(|node| (*node, self.incarnation(*node))).collect();
         self.news.retain(|_, repeats| std::mem::replace(repeats, *repeats - 1) > 1);
         if self.round >= self.next_summary {
             self.postpone_summary();
             told = self
-                .lives
+                .incarnations
                 .iter()
-                .map(|(n, life)| (*n, *life))
-                .filter(|(_, life)| *life > 0)
+                .map(|(n, incarnation)| (*n, *incarnation))
+                .filter(|(_, incarnation)| *incarnation > 0)
                 .collect();
         }
         for (index, link) in &mut self.links {
             actions.extend((!told.is_empty()).then(|| Action::Tell {
                 link: *index,
                 node: None,
-                lives: told.clone(),
+                incarnations: told.clone(),
             }));
-            link.ask(*index, &self.lives, self.round.is_multiple_of(SLOW), &mut actions);
+            link.ask(*index, &self.incarnations, self.round.is_multiple_of(SLOW), &mut actions);
         }
         actions
     }
 
     fn return_if_due(&mut self) {
-        if !is_lost(self.life(self.this)) || self.is_isolated() {
+        if !is_lost(self.incarnation(self.this)) || self.is_isolated() {
             return;
         }
         let hold_down = HOLD_DOWN << self.recent_losses.saturating_sub(1).min(MAX_DOUBLINGS);
         // With no one else alive, waiting would only keep the addresses dark.
-        if self.round >= self.lost_at + hold_down || self.lives.values().all(|life| is_lost(*life))
+        if self.round >= self.lost_at + hold_down
+            || self.incarnations.values().all(|incarnation| is_lost(*incarnation))
         {
-            let highest = self.lives.values().max().copied().unwrap_or(0);
+            let highest = self.incarnations.values().max().copied().unwrap_or(0);
             self.declare(self.this, (highest | 1) + 1);
         }
     }
 }
 
-impl Link {
+impl HostLink {
     /// Returns the lost nodes that have answered, as they need to be told.
-    fn judge(&mut self, lives: &Lives, may_accuse: bool, accused: &mut Vec<NodeId>) -> Vec<NodeId> {
+    fn judge(
+        &mut self,
+        incarnations: &Incarnations,
+        may_accuse: bool,
+        accused: &mut Vec<NodeId>,
+    ) -> Vec<NodeId> {
         let a_peer_answered = self.watches.values().any(|watch| watch.answered);
         let gateway_answered = std::mem::take(&mut self.gateway_answered);
         let witness = if self.segment.has_gateway { gateway_answered } else { a_peer_answered };
@@ -298,7 +309,7 @@ impl Link {
         for (node, watch) in &mut self.watches {
             let (asked, answered) =
                 (std::mem::take(&mut watch.asked), std::mem::take(&mut watch.answered));
-            let lost = lives.get(node).is_some_and(|life| is_lost(*life));
+            let lost = incarnations.get(node).is_some_and(|incarnation| is_lost(*incarnation));
             back.extend((lost && answered).then_some(*node));
             if answered || lost || !asked {
                 (watch.misses, watch.witnessed) = (0, 0);
@@ -323,14 +334,21 @@ impl Link {
         back
     }
 
-    fn ask(&mut self, link: u32, lives: &Lives, slow_round: bool, actions: &mut Vec<Action>) {
+    fn ask(
+        &mut self,
+        link: u32,
+        incarnations: &Incarnations,
+        slow_round: bool,
+        actions: &mut Vec<Action>,
+    ) {
         let (mut alive, mut lost, mut needs_witness) = (0, 0, false);
         for &node in &self.segment.peers {
             if alive == WATCHED {
                 break;
             }
             let watch = self.watches.entry(node).or_default();
-            let probes = if lives.get(&node).is_some_and(|life| is_lost(*life)) {
+            let probes = if incarnations.get(&node).is_some_and(|incarnation| is_lost(*incarnation))
+            {
                 lost += 1;
                 usize::from(slow_round && lost <= WATCHED)
             } else {

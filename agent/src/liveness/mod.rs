@@ -27,9 +27,9 @@ pub use self::config::Config;
 use self::config::ROUTED;
 use self::machine::{Action, Machine, ROUNDS_PER_SECOND, Segment};
 use self::witness::Witness;
-use crate::plan::Lives;
+use crate::host::packet_socket::{Arrival, BROADCAST, Receiver, Sender};
+use crate::plan::Incarnations;
 use crate::plan::buckets::NodeId;
-use crate::wire::{Arrival, BROADCAST, Receiver, Sender};
 
 const ROUND: Duration = Duration::from_millis(1000 / ROUNDS_PER_SECOND);
 /// An answer counts for so many rounds, as a congested link may only be slow.
@@ -39,7 +39,7 @@ const MAX_READS: usize = 4096;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct View {
-    pub lives: Lives,
+    pub incarnations: Incarnations,
     pub isolated: bool,
     pub unheard: BTreeSet<NodeId>,
 }
@@ -153,8 +153,8 @@ impl Watcher {
             if answer.is_signed(key) && self.nonces.contains(&answer.nonce) {
                 self.machine.on_answer(link, NodeId(answer.node));
             }
-        } else if let Some((lives, digest)) = news::decode(key, payload) {
-            self.machine.on_news(&lives, digest);
+        } else if let Some((incarnations, digest)) = news::decode(key, payload) {
+            self.machine.on_news(&incarnations, digest);
         }
     }
 
@@ -186,8 +186,8 @@ impl Watcher {
             Action::AskGateway { link } => {
                 self.witness.ask(&self.sender, self.config.gateways.get(&link)?).ok()
             }
-            Action::Tell { link, node, lives } => {
-                let mut frames = news::encode(key, &lives, self.machine.digest());
+            Action::Tell { link, node, incarnations } => {
+                let mut frames = news::encode(key, &incarnations, self.machine.digest());
                 frames.try_for_each(|payload| self.send_to(link, node, &payload))
             }
         }
@@ -219,20 +219,23 @@ impl Watcher {
     }
 
     fn update(&self, view: &mut View) -> bool {
-        let (lives, isolated) = (self.machine.lives(), self.machine.is_isolated());
+        let (incarnations, isolated) = (self.machine.incarnations(), self.machine.is_isolated());
         let unheard = self.machine.unheard();
-        if view.lives == *lives && view.isolated == isolated && view.unheard == unheard {
+        if view.incarnations == *incarnations
+            && view.isolated == isolated
+            && view.unheard == unheard
+        {
             return false;
         }
-        for (id, life) in
-            lives.iter().filter(|(id, life)| view.lives.get(id).is_some_and(|old| old != *life))
-        {
+        for (id, incarnation) in incarnations.iter().filter(|(id, incarnation)| {
+            view.incarnations.get(id).is_some_and(|old| old != *incarnation)
+        }) {
             let node = self.config.names.get(id);
             tracing::info!(
                 node,
-                life,
+                incarnation,
                 "{}",
-                if is_lost(*life) { "a node is lost" } else { "a node is back" }
+                if is_lost(*incarnation) { "a node is lost" } else { "a node is back" }
             );
         }
         if isolated != view.isolated {
@@ -241,7 +244,7 @@ impl Watcher {
         for node in unheard.difference(&view.unheard).map(|id| self.config.names.get(id)) {
             tracing::warn!(node, "a node answers no probe, and may be dead or behind a filter");
         }
-        *view = View { lives: lives.clone(), isolated, unheard };
+        *view = View { incarnations: incarnations.clone(), isolated, unheard };
         true
     }
 }

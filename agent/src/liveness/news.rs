@@ -11,12 +11,12 @@ const LIVES_PER_FRAME: usize = 76;
 /// Words: the kind, the sender's digest, the number of lives, each node and life, the signature.
 pub fn encode<'a>(
     key: &'a ProbeKey,
-    lives: &'a [(NodeId, u64)],
+    incarnations: &'a [(NodeId, u64)],
     digest: u64,
 ) -> impl Iterator<Item = Vec<u8>> {
-    lives.chunks(LIVES_PER_FRAME).map(move |lives| {
-        let mut words = vec![KIND, digest, lives.len() as u64];
-        words.extend(lives.iter().flat_map(|(node, life)| [node.0, *life]));
+    incarnations.chunks(LIVES_PER_FRAME).map(move |incarnations| {
+        let mut words = vec![KIND, digest, incarnations.len() as u64];
+        words.extend(incarnations.iter().flat_map(|(node, incarnation)| [node.0, *incarnation]));
         words.push(key.sign(&words));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
     })
@@ -28,8 +28,13 @@ pub fn decode(key: &ProbeKey, payload: &[u8]) -> Option<(Vec<(NodeId, u64)>, u64
     let [KIND, digest, count, ..] = words[..] else { return None };
     // A short frame is padded.
     let end = 3 + 2 * usize::try_from(count).ok().filter(|count| *count <= LIVES_PER_FRAME)?;
-    let lives = words.get(3..end)?.as_chunks().0.iter().map(|[node, life]| (NodeId(*node), *life));
-    (*words.get(end)? == key.sign(&words[..end])).then(|| (lives.collect(), digest))
+    let incarnations = words
+        .get(3..end)?
+        .as_chunks()
+        .0
+        .iter()
+        .map(|[node, incarnation]| (NodeId(*node), *incarnation));
+    (*words.get(end)? == key.sign(&words[..end])).then(|| (incarnations.collect(), digest))
 }
 
 #[cfg(test)]
@@ -40,11 +45,11 @@ mod tests {
 
     #[test]
     fn many_lives_go_in_several_frames_and_come_back() {
-        let lives: Vec<_> = (0..200).map(|n| (NodeId(n), n + 1)).collect();
-        let frames: Vec<_> = encode(&KEY, &lives, 7).collect();
+        let incarnations: Vec<_> = (0..200).map(|n| (NodeId(n), n + 1)).collect();
+        let frames: Vec<_> = encode(&KEY, &incarnations, 7).collect();
         assert!(frames.iter().all(|frame| frame.len() <= 1280));
         let padded = |frame: &Vec<u8>| decode(&KEY, &[frame, &[0; 11][..]].concat()).unwrap().0;
-        assert_eq!(frames.iter().flat_map(padded).collect::<Vec<_>>(), lives);
+        assert_eq!(frames.iter().flat_map(padded).collect::<Vec<_>>(), incarnations);
     }
 
     #[test]

@@ -91,12 +91,12 @@ impl Network {
                             let reaches = self.gateway_on_all_sides || self.sides[from] == 0;
                             self.post(reaches, from, Message::GatewayAnswer);
                         }
-                        Action::Tell { node, lives, .. } => {
+                        Action::Tell { node, incarnations, .. } => {
                             let digest = self.machines[from].digest();
                             for to in (0..size)
                                 .filter(|to| *to != from && node.is_none_or(|n| n == id(*to)))
                             {
-                                self.send(from, to, Message::News(lives.clone(), digest));
+                                self.send(from, to, Message::News(incarnations.clone(), digest));
                             }
                         }
                     }
@@ -114,19 +114,21 @@ impl Network {
                 Message::Question(from) => self.send(to, from, Message::Answer(to)),
                 Message::Answer(from) => self.machines[to].on_answer(LINK, id(from)),
                 Message::GatewayAnswer => self.machines[to].on_gateway(LINK),
-                Message::News(lives, digest) => self.machines[to].on_news(&lives, digest),
+                Message::News(incarnations, digest) => {
+                    self.machines[to].on_news(&incarnations, digest)
+                }
             }
         }
     }
 
     /// The nodes that would answer for an address whose candidates are the first four.
     fn answering(&self) -> Vec<usize> {
-        let standbys =
-            (1..self.machines.len().min(4)).map(|node| Standby { node: node.to_string(), life: 0 });
+        let standbys = (1..self.machines.len().min(4))
+            .map(|node| Standby { node: node.to_string(), incarnation: 0 });
         let l2 = L2 { holder: "0".into(), standbys: standbys.collect(), ..L2::default() };
         let answers = |node: &usize| {
             let machine = &self.machines[*node];
-            let holder = succession::holder(&l2, |name| machine.lives()[&NodeId::of(name)]);
+            let holder = succession::holder(&l2, |name| machine.incarnations()[&NodeId::of(name)]);
             holder == Some(&node.to_string()) && !machine.is_isolated()
         };
         (0..self.machines.len()).filter(answers).collect()
@@ -142,7 +144,7 @@ impl Network {
     }
 
     fn is_lost(&self, node: usize, seen_by: usize) -> bool {
-        succession::is_lost(self.machines[seen_by].lives()[&id(node)])
+        succession::is_lost(self.machines[seen_by].incarnations()[&id(node)])
     }
 }
 

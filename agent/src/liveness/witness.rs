@@ -9,8 +9,8 @@ use etherparse::{ArpEthIpv4Packet, ArpOperation, ArpPacket, EtherType, PacketBui
 use lodestone_ebpf::Mac;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::host::{Host, Link};
-use crate::wire::{Arrival, BROADCAST, Receiver, Sender};
+use crate::host::packet_socket::{Arrival, BROADCAST, Receiver, Sender};
+use crate::host::{Host, HostLink};
 
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
@@ -33,7 +33,11 @@ impl Gateway {
     }
 
     /// One of the link's routes, or else of those that classes have `named`.
-    pub fn of(host: &Host, link: &Link, named: impl IntoIterator<Item = IpAddr>) -> Option<Self> {
+    pub fn of(
+        host: &Host,
+        link: &HostLink,
+        named: impl IntoIterator<Item = IpAddr>,
+    ) -> Option<Self> {
         let own = link.addresses.iter().find_map(|network| match network.addr() {
             IpAddr::V4(own) => Some(own),
             IpAddr::V6(_) => None,

@@ -38,7 +38,9 @@ impl Attraction {
 pub fn attraction(world: &World, ip: Ip, address: &Address) -> Attraction {
     let Some(l2) = &address.l2 else { return Attraction::Elsewhere };
     let is_candidate = l2.holder == world.node || l2.standbys.iter().any(|s| s.node == world.node);
-    if !is_candidate || succession::holder(l2, |node| world.life_of(node)) != Some(world.node) {
+    if !is_candidate
+        || succession::holder(l2, |node| world.incarnation_of(node)) != Some(world.node)
+    {
         return Attraction::Elsewhere;
     }
     match links::attracting(world.hooked, ip.into(), &l2.interfaces) {

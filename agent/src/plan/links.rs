@@ -7,20 +7,25 @@ use lodestone_ebpf::{Ip, Peer};
 
 use super::buckets::NodeId;
 use crate::desired::Address;
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 /// Whether `link` may carry the packets of `ip`. Links with a default route are hooked anyway.
-pub fn may_carry(link: &Link, ip: IpAddr, address: &Address) -> bool {
+pub fn may_carry(link: &HostLink, ip: IpAddr, address: &Address) -> bool {
     link.is_on_subnet_of(ip) || address.l2.iter().any(|l2| l2.interfaces.contains(&link.name))
 }
 
 /// The one link on which to answer for `ip`: its own subnet's, else one that the class names,
 /// else one with a default route of its family.
-pub fn attracting<'a>(hooked: &'a Host, ip: IpAddr, named: &[String]) -> Result<&'a Link, String> {
+pub fn attracting<'a>(
+    hooked: &'a Host,
+    ip: IpAddr,
+    named: &[String],
+) -> Result<&'a HostLink, String> {
     let usable = || hooked.links.values().filter(|link| link.is_usable());
-    let on_subnet = |link: &&Link| link.is_on_subnet_of(ip);
+    let on_subnet = |link: &&HostLink| link.is_on_subnet_of(ip);
     if named.is_empty() {
-        let has_gateway = |link: &&Link| link.gateways.iter().any(|g| g.is_ipv4() == ip.is_ipv4());
+        let has_gateway =
+            |link: &&HostLink| link.gateways.iter().any(|g| g.is_ipv4() == ip.is_ipv4());
         return usable().find(on_subnet).or_else(|| usable().find(has_gateway)).ok_or_else(|| {
             format!(
                 "no link is on the subnet of {ip} or has a default route of its family; \
@@ -53,14 +58,14 @@ pub fn ways_to<'a>(hooked: &'a Host, id: NodeId, peer: &'a Host) -> impl Iterato
 }
 
 /// A link with no address is known only by its name.
-pub fn share_a_segment(theirs: &Link, ours: &Link) -> bool {
+pub fn share_a_segment(theirs: &HostLink, ours: &HostLink) -> bool {
     let has_no_address = theirs.addresses.is_empty() || ours.addresses.is_empty();
     let is_routed = !theirs.gateways.is_empty() && !ours.gateways.is_empty();
     address_near(theirs, ours).is_some()
         || (has_no_address && !is_routed && theirs.name == ours.name)
 }
 
-fn address_near(theirs: &Link, ours: &Link) -> Option<IpAddr> {
+fn address_near(theirs: &HostLink, ours: &HostLink) -> Option<IpAddr> {
     theirs.addresses.iter().map(|network| network.addr()).find(|ip| ours.is_on_subnet_of(*ip))
 }
 
@@ -86,13 +91,13 @@ mod tests {
 
     fn host() -> Host {
         let link = |index, name: &str, address: &str, gateways: &[&str]| {
-            let link = Link {
+            let link = HostLink {
                 index,
                 name: name.into(),
                 up: true,
                 addresses: [address.parse().unwrap()].into(),
                 gateways: gateways.iter().map(|ip| ip.parse().unwrap()).collect(),
-                ..Link::default()
+                ..HostLink::default()
             };
             (index, link)
         };
@@ -120,10 +125,10 @@ mod tests {
     fn a_peer_is_reached_on_a_shared_subnet_at_the_kernels_mac() {
         let (reported, learned) = (Mac::new([2, 0, 0, 0, 0, 1]), Mac::new([2, 0, 0, 0, 0, 2]));
         let way = |host: &Host, address: &str| {
-            let link = Link {
+            let link = HostLink {
                 mac: reported,
                 addresses: [address.parse().unwrap()].into(),
-                ..Link::default()
+                ..HostLink::default()
             };
             let theirs = Host { links: [(1, link)].into(), ..Host::default() };
             let peer = way_to(host, NodeId::of("peer"), &theirs, &BTreeSet::new());

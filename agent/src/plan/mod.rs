@@ -36,7 +36,7 @@ pub struct Sandbox {
 pub type Sandboxes = BTreeMap<u32, Sandbox>;
 
 /// What this node knows of the lives of all; see [`lodestone_failover::succession`].
-pub type Lives = BTreeMap<NodeId, u64>;
+pub type Incarnations = BTreeMap<NodeId, u64>;
 
 /// All that plans are made from.
 pub struct World<'a> {
@@ -45,7 +45,7 @@ pub struct World<'a> {
     /// Only the links that have our programs.
     pub hooked: &'a Host,
     pub sandboxes: &'a Sandboxes,
-    pub lives: &'a Lives,
+    pub incarnations: &'a Incarnations,
     /// The nodes that the controller lists.
     pub slots: &'a BTreeMap<NodeId, NodeSlot>,
     /// The router that any node has seen on each link's segment.
@@ -53,9 +53,11 @@ pub struct World<'a> {
 }
 
 impl World<'_> {
-    pub fn life_of(&self, node: &str) -> u64 {
-        let listed = self.desired.nodes.get(node).map_or(0, |node| node.life);
-        self.lives.get(&NodeId::of(node)).map_or(listed, |life| listed.max(*life))
+    pub fn incarnation_of(&self, node: &str) -> u64 {
+        let listed = self.desired.nodes.get(node).map_or(0, |node| node.incarnation);
+        self.incarnations
+            .get(&NodeId::of(node))
+            .map_or(listed, |incarnation| listed.max(*incarnation))
     }
 
     pub fn slot_of(&self, node: &str) -> Option<NodeSlot> {

@@ -133,7 +133,7 @@ pub fn plan(
 fn exit(world: &World, uid: &str, pod: &desired::Pod, own: &Ip) -> Option<(SnatMode, Ip, u32)> {
     let public = *pod.leaves_as.iter().find(|public| public.is_v4() == own.is_v4())?;
     let address = world.desired.addresses.get(&public)?;
-    if pod.mode == Mode::Whole {
+    if pod.mode == Mode::OneToOne {
         address
             .pod
             .as_ref()

@@ -106,7 +106,7 @@ impl Planner<'_> {
         let members = by_node.iter().map(|((_, node), (_, ready))| Member {
             id: NodeId::of(node),
             ready: ready.len(),
-            lost: is_lost(self.world.life_of(node)),
+            lost: is_lost(self.world.incarnation_of(node)),
         });
         let buckets = known.entry(members.collect()).or_insert_with_key(|members| {
             Buckets::new(members, &slots, NodeId::of(self.world.node))

@@ -61,7 +61,7 @@ fn by_link(world: &World, ip: Ip, segment: Segment, entry: &mut PublicAddress) {
 
 fn relay<'a>(world: &World<'a>, ip: Ip, address: &'a Address) -> Option<&'a str> {
     let Some(routed) = &address.routed else {
-        return succession::holder(address.l2.as_ref()?, |node| world.life_of(node));
+        return succession::holder(address.l2.as_ref()?, |node| world.incarnation_of(node));
     };
     let policy =
         world.desired.route_policies.get(&routed.policy).filter(|policy| policy.filters_sources)?;
@@ -72,7 +72,7 @@ fn relay<'a>(world: &World<'a>, ip: Ip, address: &'a Address) -> Option<&'a str>
     let preference = |node: &&String| {
         (
             *node == world.node,
-            !is_lost(world.life_of(node)),
+            !is_lost(world.incarnation_of(node)),
             mix(mix(NodeId::of(node).0, ip.0[1]), 0),
         )
     };

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use lodestone_cni::{Attachment, Record};
 
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 use crate::plan::{Sandbox, Sandboxes};
 
 pub struct Recorded {
@@ -84,7 +84,7 @@ impl Registry {
     }
 }
 
-fn link_of<'a>(pod: &Attachment, host: &'a Host) -> Option<&'a Link> {
+fn link_of<'a>(pod: &Attachment, host: &'a Host) -> Option<&'a HostLink> {
     host.links.values().find(|link| link.paired && pod.host_links.contains(&link.name))
 }
 
@@ -123,8 +123,12 @@ mod tests {
         write("a-before-a-crash-eth0", 1, &["10.16.0.7/16"]);
         write("kube-ovn-0123456789abcdef-eth0", 2, &["10.16.0.8/16"]);
         write("cni-loopback-0123456789abcdef-lo", 3, &["127.0.0.1/8", "::1/128"]);
-        let link =
-            Link { index: 9, name: "0123456789ab_h".into(), paired: true, ..Link::default() };
+        let link = HostLink {
+            index: 9,
+            name: "0123456789ab_h".into(),
+            paired: true,
+            ..HostLink::default()
+        };
         let host = Host { links: [(9, link)].into(), ..Host::default() };
 
         let mut registry = Registry::new(dir.path().into());

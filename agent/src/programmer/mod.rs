@@ -27,14 +27,14 @@ use crate::desired::{Address, Changes, Desired};
 use crate::host::{self, Host, Routes};
 use crate::plan::buckets::NodeId;
 use crate::plan::way_out::Segment;
-use crate::plan::{Lives, Sandboxes, links};
+use crate::plan::{Incarnations, Sandboxes, links};
 
 /// So many addresses take some milliseconds, which is as long as a takeover may be kept waiting.
 const ADDRESSES_AT_A_TIME: usize = 64;
 
 /// What the node itself knows.
 #[derive(Clone, Default, PartialEq)]
-pub struct Local {
+pub struct LocalState {
     /// Only the links that have our programs.
     pub hooked: Host,
     pub with_xdp: BTreeSet<u32>,
@@ -47,7 +47,7 @@ pub struct Local {
     /// The Ethernet links that are not overlays. Any other link that a route names is one.
     pub plain_links: BTreeSet<u32>,
     pub sandboxes: Sandboxes,
-    pub lives: Lives,
+    pub incarnations: Incarnations,
     pub isolated: bool,
 }
 
@@ -61,7 +61,7 @@ pub struct Programmer {
     pending: Changes,
     /// Until a snapshot comes, the maps hold what an earlier agent wrote, and are left alone.
     synced: bool,
-    local: Local,
+    local: LocalState,
     slots: BTreeMap<NodeId, NodeSlot>,
     routers: BTreeMap<u32, Mac>,
     addresses: addresses::Records,
@@ -82,7 +82,7 @@ macro_rules! world {
             desired: &$self.desired,
             hooked: &$self.local.hooked,
             sandboxes: &$self.local.sandboxes,
-            lives: &$self.local.lives,
+            incarnations: &$self.local.incarnations,
             slots: &$self.slots,
             routers: &$self.routers,
         }
@@ -98,7 +98,7 @@ impl Programmer {
             desired: Desired::default(),
             pending: Changes::default(),
             synced: false,
-            local: Local::default(),
+            local: LocalState::default(),
             slots: BTreeMap::new(),
             routers: BTreeMap::new(),
             addresses: addresses::Records::default(),
@@ -161,7 +161,7 @@ impl Programmer {
     }
 
     /// Whether a link should be hooked for an address: a changed one, or with `all`, any.
-    pub(crate) fn needs(&self, link: &host::Link, all: bool) -> bool {
+    pub(crate) fn needs(&self, link: &host::HostLink, all: bool) -> bool {
         let needs = |ip: &Ip| {
             let address = self.desired.addresses.get(ip);
             address.is_some_and(|address| links::may_carry(link, (*ip).into(), address))
@@ -199,7 +199,7 @@ impl Programmer {
     }
 
     /// Does a bounded amount of work. Call it again until [`Self::is_idle`].
-    pub fn program(&mut self, local: Local, now: Tick) -> Written {
+    pub fn program(&mut self, local: LocalState, now: Tick) -> Written {
         let before = mem::replace(&mut self.local, local);
         self.attempt(Self::write_node);
         if before.sandboxes != self.local.sandboxes {
@@ -223,11 +223,14 @@ impl Programmer {
             (self.segments, self.peers_changed) = (segments, true);
             self.attempt(Self::write_peers);
         }
-        if before.lives != self.local.lives {
-            let life = |lives: &Lives, name| lives.get(&NodeId::of(name)).copied();
+        if before.incarnations != self.local.incarnations {
+            let incarnation =
+                |incarnations: &Incarnations, name| incarnations.get(&NodeId::of(name)).copied();
             let names = self.desired.nodes.keys();
-            let changed =
-                names.filter(|name| life(&before.lives, name) != life(&self.local.lives, name));
+            let changed = names.filter(|name| {
+                incarnation(&before.incarnations, name)
+                    != incarnation(&self.local.incarnations, name)
+            });
             changed_nodes.extend(changed.cloned());
         }
         // Takeovers come before all else, and do not wait for buckets.
@@ -251,7 +254,7 @@ impl Programmer {
         written
     }
 
-    fn queue_affected(&mut self, before: &Local, changed_nodes: &BTreeSet<String>) {
+    fn queue_affected(&mut self, before: &LocalState, changed_nodes: &BTreeSet<String>) {
         let addresses = self.desired.addresses.iter();
         if before.hooked.links != self.local.hooked.links {
             self.pending.addresses.extend(addresses.map(|(ip, _)| ip));

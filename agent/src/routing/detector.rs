@@ -9,7 +9,7 @@ use lodestone_bgp::bfd::{Config, Packet, Session, State};
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
-use super::keeper::{Keeper, Kept};
+use super::keeper::{BfdOffload, Kept};
 use super::sockets::{BFD_SOURCE_PORTS, Ends};
 
 const PORT_ATTEMPTS: usize = 16;
@@ -37,13 +37,13 @@ struct Task {
     receiver: UdpSocket,
     sender: std::net::UdpSocket,
     source_port: u16,
-    keeper: Arc<Keeper>,
+    keeper: Arc<BfdOffload>,
     /// What the keeper answers with.
     answer: Option<Packet>,
 }
 
 impl Detector {
-    pub fn start(ends: Ends, config: Config, keeper: Arc<Keeper>) -> io::Result<Self> {
+    pub fn start(ends: Ends, config: Config, keeper: Arc<BfdOffload>) -> io::Result<Self> {
         let receiver = ends.bfd_receiver()?;
         let kept = keeper.inherit(&ends);
         // A session keeps its source port (RFC 5881, 4).

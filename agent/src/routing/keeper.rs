@@ -14,7 +14,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::lock;
 use super::sockets::Ends;
 
-pub struct Keeper {
+pub struct BfdOffload {
     /// By our discriminator.
     map: Mutex<HashMap<MapData, u32, BfdSession>>,
     /// What an earlier agent left, until it is carried on.
@@ -29,7 +29,7 @@ pub struct Kept {
     pub heard_at: Instant,
 }
 
-impl Keeper {
+impl BfdOffload {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         let pinned = MapData::from_pin(crate::datapath::maps_dir(pin_dir).join("BFD"))?;
         let map: HashMap<_, u32, BfdSession> = Map::HashMap(pinned).try_into()?;

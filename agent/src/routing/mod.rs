@@ -31,19 +31,19 @@ use lodestone_proto::agent as wire;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, watch};
 
-pub use self::keeper::Keeper;
+pub use self::keeper::BfdOffload;
 pub use self::metrics::Sessions;
 use self::plan::Plan;
 use self::speaker::{Order, Shared, Speaker};
 use self::wanted::Wanted;
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 /// How long after the first snapshot an earlier agent's BFD sessions wait to be carried on.
 const ADOPTION_TIME: Duration = Duration::from_secs(30);
 
 pub struct Routing {
     wanted: Wanted,
-    keeper: Arc<Keeper>,
+    keeper: Arc<BfdOffload>,
     peers: BTreeMap<String, Handle>,
     sessions: Sessions,
     changed: Arc<Notify>,
@@ -61,7 +61,7 @@ struct Handle {
 }
 
 impl Routing {
-    pub fn new(node: &str, keeper: Keeper) -> Result<Self> {
+    pub fn new(node: &str, keeper: BfdOffload) -> Result<Self> {
         let mut runtime = Builder::new_multi_thread();
         Ok(Self {
             wanted: Wanted::new(node),
@@ -98,7 +98,7 @@ impl Routing {
     }
 
     /// Whether a router will send traffic to this link.
-    pub fn needs(&self, link: &Link) -> bool {
+    pub fn needs(&self, link: &HostLink) -> bool {
         self.wanted.peers().values().any(|peer| peer.is_on(link))
     }
 

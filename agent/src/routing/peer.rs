@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use lodestone_bgp::bfd;
 use lodestone_proto::agent as wire;
 
-use crate::host::Link;
+use crate::host::HostLink;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
@@ -54,7 +54,7 @@ impl Peer {
     }
 
     /// Whether the router is a neighbour on this link.
-    pub fn is_on(&self, link: &Link) -> bool {
+    pub fn is_on(&self, link: &HostLink) -> bool {
         match (&self.interface, self.address) {
             (Some(name), _) => *name == link.name,
             (None, Some(ip)) => link.is_on_subnet_of(ip) || link.gateways.contains(&ip),

@@ -10,7 +10,7 @@ use super::speaker::Order;
 use super::trouble::Trouble;
 use super::wanted::Wanted;
 use crate::NodeId;
-use crate::host::{Host, Link};
+use crate::host::{Host, HostLink};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -47,7 +47,7 @@ impl Plan {
         if link.is_none() && (!peer.may_be_far() || links().next().is_none()) {
             return Err(Trouble::new("NoLink", no_link(peer)));
         }
-        let addresses_of = |link: &Link| link.addresses.iter().map(|a| a.addr()).collect();
+        let addresses_of = |link: &HostLink| link.addresses.iter().map(|a| a.addr()).collect();
         let mut own: Vec<IpAddr> = match link {
             Some(link) => addresses_of(link),
             None => internal.to_vec(),

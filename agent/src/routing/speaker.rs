@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::detector::{Detector, Health};
-use super::keeper::Keeper;
+use super::keeper::BfdOffload;
 use super::plan::Plan;
 use super::sockets::Ends;
 use super::trouble::Trouble;
@@ -84,14 +84,18 @@ impl Shared {
 pub struct Speaker {
     shared: Arc<Shared>,
     orders: watch::Receiver<Order>,
-    keeper: Arc<Keeper>,
+    keeper: Arc<BfdOffload>,
     detector: Option<Detector>,
     /// The router that last advertised itself, and on which link.
     discovered: Option<(u32, IpAddr)>,
 }
 
 impl Speaker {
-    pub fn new(shared: Arc<Shared>, orders: watch::Receiver<Order>, keeper: Arc<Keeper>) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        orders: watch::Receiver<Order>,
+        keeper: Arc<BfdOffload>,
+    ) -> Self {
         Self { shared, orders, keeper, detector: None, discovered: None }
     }
 

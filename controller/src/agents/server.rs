@@ -158,7 +158,7 @@ impl Session {
 
     async fn tell_facts(&self, facts: &Facts) -> Result<(), Status> {
         let links = facts.links.iter().cloned().map(node::from_proto).collect();
-        self.tell(AgentEvent::Life(facts.life)).await?;
+        self.tell(AgentEvent::Life(facts.incarnation)).await?;
         self.tell(AgentEvent::Links(links)).await?;
         self.tell(AgentEvent::PodRanges(
             facts.pod_ranges.iter().flat_map(|text| text.parse()).collect(),

@@ -30,10 +30,10 @@ impl Elected {
     }
 
     pub fn for_agents(&self) -> proto::L2 {
-        let standby = |Standby { node, life }| proto::Standby { node, life };
+        let standby = |Standby { node, life }| proto::Standby { node, incarnation: life };
         proto::L2 {
             holder: self.holder.clone(),
-            holder_life: self.failover.holder_life,
+            holder_incarnation: self.failover.holder_life,
             standbys: self.failover.standbys.iter().cloned().map(standby).collect(),
             ..proto::L2::default()
         }

@@ -117,8 +117,9 @@ impl Fleet {
             .as_ref()
             .filter(|_| plan.serving.as_ref().is_some_and(|s| s.listed <= revision))?;
         let place = l2.standbys.iter().position(|standby| standby.node == node)?;
-        let before = l2.standbys[..place].iter().map(|standby| (&standby.node, standby.life));
-        let lost = before.chain([(&l2.holder, l2.holder_life)]);
+        let before =
+            l2.standbys[..place].iter().map(|standby| (&standby.node, standby.incarnation));
+        let lost = before.chain([(&l2.holder, l2.holder_incarnation)]);
         Some(lost.map(|(node, life)| (node.clone(), life | 1)).collect())
     }
 

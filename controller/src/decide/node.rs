@@ -53,7 +53,7 @@ pub fn for_agents(index: &Index, name: &str) -> Option<proto::Node> {
     (!links.is_empty()).then(|| proto::Node {
         name: name.into(),
         links,
-        life: index.life(name),
+        incarnation: index.life(name),
         addresses,
         runtime: node.runtime.clone(),
     })

@@ -156,7 +156,7 @@ impl<'a> Planner<'a> {
         // The nodes of the pods that leave as the address.
         let mut senders = BTreeSet::new();
         if let Some(pod) = attachments.pod() {
-            address.pod = Some(proto::WholePod { uid: pod.uid.clone(), node: pod.node.clone() });
+            address.pod = Some(proto::OneToOnePod { uid: pod.uid.clone(), node: pod.node.clone() });
             senders.insert(&pod.node);
         } else if let Some(identity) = attachments.identity() {
             senders = self.share_ports(identity, &mut plan, address);

@@ -57,7 +57,7 @@ fn a_takeover_is_recorded_and_the_node_that_returns_takes_nothing_back() {
     assert_eq!(standbys(&cluster), [&*second], "it has not reported a new life");
     cluster.hear("node1", AgentEvent::Life(2));
     assert_eq!((cluster.holder(IP), standbys(&cluster)), (&*first, vec![second, "node1".into()]));
-    assert_eq!((cluster.l2(IP).standbys[1].life, cluster.leader.lives["node1"]), (2, 2));
+    assert_eq!((cluster.l2(IP).standbys[1].incarnation, cluster.leader.lives["node1"]), (2, 2));
     cluster.hear("node1", AgentEvent::Life(0));
     assert_eq!(cluster.leader.lives["node1"], 2);
 }
@@ -75,7 +75,7 @@ fn a_holder_that_reports_a_new_life_has_been_succeeded() {
     let mut cluster = served();
     let first = standbys(&cluster).remove(0);
     cluster.hear("node1", AgentEvent::Life(2));
-    assert_eq!((cluster.holder(IP), cluster.l2(IP).holder_life), (&*first, 0));
+    assert_eq!((cluster.holder(IP), cluster.l2(IP).holder_incarnation), (&*first, 0));
 }
 
 #[test]

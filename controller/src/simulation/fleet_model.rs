@@ -152,13 +152,13 @@ impl World {
             let announced =
                 |address: &Address| address.l2.clone().filter(|l2| !l2.holder.is_empty());
             let Some((was, now)) = announced(old).zip(announced(new)) else { continue };
-            if self.lives[&*was.holder] == was.holder_life {
-                let holders = [&was, &now].map(|l2| (&l2.holder, l2.holder_life));
+            if self.lives[&*was.holder] == was.holder_incarnation {
+                let holders = [&was, &now].map(|l2| (&l2.holder, l2.holder_incarnation));
                 assert_eq!(holders[0], holders[1], "{ip} left a node that was never lost");
             }
             // A standby that serves stays, if the controller could know of it.
             let serving = self.attracting(old).unwrap();
-            let is_fresh = |s: &&Standby| s.life == self.lives[serving];
+            let is_fresh = |s: &&Standby| s.incarnation == self.lives[serving];
             if was.standbys.iter().filter(is_fresh).any(|s| s.node == serving)
                 && !self.doubted.contains(serving)
             {
@@ -195,7 +195,11 @@ fn an_address_moves_only_when_its_node_is_lost_and_every_pod_is_accounted_for() 
         for address in leader.streamed.values() {
             let Some(l2) = &address.l2 else { continue };
             assert_eq!((world.attracting(address), l2.standbys.len()), (Some(&*l2.holder), 3));
-            assert!(l2.standbys.iter().all(|standby| standby.life == world.lives[&*standby.node]));
+            assert!(
+                l2.standbys
+                    .iter()
+                    .all(|standby| standby.incarnation == world.lives[&*standby.node])
+            );
             let senders = leader.pods.values().filter(|pod| pod.leaves_as.contains(&address.ip));
             let granted = address.grants.iter().map(|grant| &grant.node);
             let served: BTreeSet<_> =

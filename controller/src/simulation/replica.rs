@@ -103,8 +103,9 @@ impl Replica {
         self.peers.extend(changes.peers.into_iter().filter_map(|(name, peer)| Some((name, peer?))));
         self.policies
             .extend(changes.policies.into_iter().filter_map(|(name, new)| Some((name, new?))));
-        self.lives
-            .extend(changes.nodes.into_iter().filter_map(|(name, node)| Some((name, node?.life))));
+        self.lives.extend(
+            changes.nodes.into_iter().filter_map(|(name, node)| Some((name, node?.incarnation))),
+        );
         for (network, listed) in changes.networks {
             let (set, network) = (&mut self.networks, network.to_string());
             let is_news = if listed { set.insert(network) } else { set.remove(&network) };

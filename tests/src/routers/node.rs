@@ -7,8 +7,8 @@ use anyhow::Result;
 use aya::Ebpf;
 use aya::programs::{TcAttachType, XdpMode, tc};
 use lodestone_agent::datapath::{self, Datapath, Limits, TC_INGRESS};
-use lodestone_agent::host::{Host, Link};
-use lodestone_agent::routing::{Keeper, Routing};
+use lodestone_agent::host::{Host, HostLink};
+use lodestone_agent::routing::{BfdOffload, Routing};
 use lodestone_ebpf::Mac;
 use lodestone_proto::agent as wire;
 use xtask::process::wait_until;
@@ -52,13 +52,13 @@ impl Node {
             }
         }
         let addresses = ["192.0.2.11/24", "2001:db8::11/64"].iter().filter(|_| cable.is_numbered);
-        let link = Link {
+        let link = HostLink {
             index: LINK,
             name: "eth0".into(),
             mac: Mac::new([2, 0, 0, 0, 0, 0x11]),
             up: true,
             addresses: addresses.map(|address| address.parse()).collect::<Result<_, _>>()?,
-            ..Link::default()
+            ..HostLink::default()
         };
         let host = Host { links: [(LINK, link)].into(), ..Host::default() };
         Ok(Self { programs: Some(opened.programs), agent: None, host, revision: 0 })
@@ -72,7 +72,7 @@ impl Node {
         addresses: &[&str],
     ) -> Result<()> {
         if self.agent.is_none() {
-            self.agent = Some(Routing::new(NAME, Keeper::open(Path::new(PINS))?)?);
+            self.agent = Some(Routing::new(NAME, BfdOffload::open(Path::new(PINS))?)?);
         }
         self.apply(wire::Update {
             snapshot: true,

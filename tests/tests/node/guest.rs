@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, TcpStream, UdpSocket};
 
-use lodestone_agent::wire::Receiver;
+use lodestone_agent::host::packet_socket::Receiver;
 use lodestone_proto::agent::Hook;
 use lodestone_tests::generator::{FIRST_PORT, Generator, Stream};
 use socket2::Protocol;

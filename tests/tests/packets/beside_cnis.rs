@@ -16,7 +16,7 @@ use crate::table::{check, from_pod, from_wire};
 /// Gives pod 2 a whole address, and returns that with the pod's port.
 fn give_pod_2_an_address(s: &mut Scene) -> SocketAddr {
     let public = s.v.public(128);
-    s.set(&[s.whole(128, 1, 2)], vec![identity(2, Mode::Whole, &[public])]);
+    s.set(&[s.whole(128, 1, 2)], vec![identity(2, Mode::OneToOne, &[public])]);
     (public, s.pod(2).port()).into()
 }
 

@@ -187,7 +187,7 @@ fn a_connection_keeps_its_pod_while_nodes_hear_of_losses() {
         let (doubted, all_agree) = ([rng.u8(1..=SIZE), rng.u8(1..=SIZE)], round % 4 == 0);
         for node in &mut nodes {
             let lost = doubted.iter().filter(|_| all_agree || rng.bool());
-            node.local.lives = lost.map(|n| (NodeId::of(&format!("node{n}")), 1)).collect();
+            node.local.incarnations = lost.map(|n| (NodeId::of(&format!("node{n}")), 1)).collect();
             node.program();
         }
         for (packet, opened) in
@@ -213,7 +213,7 @@ fn a_node_without_programs_may_lose_a_packet_but_misleads_no_search() {
 
     for life in [0, 1] {
         for node in &mut nodes {
-            node.local.lives.insert(NodeId::of("node2"), life);
+            node.local.incarnations.insert(NodeId::of("node2"), life);
             node.program();
         }
         for client in clients.clone() {

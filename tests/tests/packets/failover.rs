@@ -42,13 +42,18 @@ fn only_a_signed_question_for_this_node_is_answered_and_only_once_it_has_state()
 fn a_standby_answers_while_the_holder_is_lost_unless_it_is_cut_off_itself() {
     for v in VARIANTS {
         let mut address = v.service((v.public(128), 80).into(), 2, &[]);
-        address.l2.as_mut().unwrap().standbys.push(wire::Standby { node: "node1".into(), life: 0 });
+        address
+            .l2
+            .as_mut()
+            .unwrap()
+            .standbys
+            .push(wire::Standby { node: "node1".into(), incarnation: 0 });
         let mut node = Node::new(1, v.hook);
         node.serve(&[address]);
         for (holders_life, isolated, answers) in
             [(0, false, false), (1, false, true), (1, true, false), (2, false, true)]
         {
-            node.local.lives.insert(NodeId::of("node2"), holders_life);
+            node.local.incarnations.insert(NodeId::of("node2"), holders_life);
             node.local.isolated = isolated;
             node.program();
             let outcome = node.receive(&question((ROUTER, v.public(1)), v.public(128)));
@@ -72,7 +77,7 @@ fn a_lost_node_gets_no_new_flows_and_keeps_its_connections() {
     assert!(before.contains(&2) && before.contains(&3));
 
     for node in &mut nodes {
-        node.local.lives.insert(NodeId::of("node2"), 1);
+        node.local.incarnations.insert(NodeId::of("node2"), 1);
         node.program();
     }
     for port in 100..150 {

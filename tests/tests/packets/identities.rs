@@ -65,7 +65,7 @@ impl Scene {
     }
 
     pub fn whole(&self, host: u8, node: u8, pod: u8) -> wire::Address {
-        let pod = wire::WholePod { uid: format!("pod{pod}"), node: format!("node{node}") };
+        let pod = wire::OneToOnePod { uid: format!("pod{pod}"), node: format!("node{node}") };
         wire::Address { pod: Some(pod), ..self.bare(host) }
     }
 
@@ -131,7 +131,7 @@ fn a_whole_address_takes_and_sends_every_protocol_with_its_ports_unchanged() {
         let (public, pod) = (SocketAddr::new(s.v.public(128), 8080), s.pod(2));
         s.set(
             &[s.whole(128, 1, 2), s.whole(129, 2, 2)],
-            vec![identity(2, Mode::Whole, &[public.ip()])],
+            vec![identity(2, Mode::OneToOne, &[public.ip()])],
         );
         for sent in of_every_protocol(pod, s.remote) {
             let left = sent.clone().src(public);
@@ -173,7 +173,7 @@ fn each_reply_leaves_from_the_address_that_was_called() {
         let [first, second] = [128, 129].map(|host| SocketAddr::new(s.v.public(host), 8080));
         s.set(
             &[s.whole(128, 1, 2), s.whole(129, 1, 2)],
-            vec![identity(2, Mode::Whole, &[first.ip()])],
+            vec![identity(2, Mode::OneToOne, &[first.ip()])],
         );
         for called in [second, first] {
             for call in of_every_protocol(s.v.client(40_000 + u16::from(called == first)), called) {
@@ -192,8 +192,8 @@ fn a_whole_address_takes_its_connections_to_the_next_pod() {
         let segment = tcp(s.remote, public, ".");
         for (holder, other) in [(2, 3), (3, 2)] {
             let pods = vec![
-                identity(holder, Mode::Whole, &[public.ip()]),
-                identity(other, Mode::Whole, &[]),
+                identity(holder, Mode::OneToOne, &[public.ip()]),
+                identity(other, Mode::OneToOne, &[]),
             ];
             s.set(&[s.whole(128, 1, holder)], pods);
             let delivered = segment.clone().dst(s.pod(holder));
@@ -294,7 +294,8 @@ fn every_port_is_used_before_any_flow_fails_and_more_are_asked_for_early() {
     let _context = runtime.enter();
     let mut s = Scene::new(VARIANTS[0]);
     let mut pressure =
-        lodestone_agent::datapath::notes(&mut s.node.programs.open_maps().programs).unwrap();
+        lodestone_agent::datapath::notifications(&mut s.node.programs.open_maps().programs)
+            .unwrap();
     let public = s.v.public(128);
     s.set(&[s.shared(128)], vec![identity(2, Mode::Shared, &[public])]);
     let call = |s: &Scene, port| udp((s.pod(2).ip(), port).into(), s.remote);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use aya::Ebpf;
-use lodestone_agent::datapath::{self, Datapath, Limits, Untyped};
+use lodestone_agent::datapath::{self, Datapath, Limits, UntypedMap};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 /// Mounted nowhere, so it goes with the process.
@@ -50,7 +50,7 @@ impl Programs {
             return Self(Some(Loaded::new(pins.into(), limits)));
         };
         for pin in fs::read_dir(datapath::maps_dir(&idle.pins)).unwrap() {
-            empty(&Untyped::open(&pin.unwrap().path()).unwrap());
+            empty(&UntypedMap::open(&pin.unwrap().path()).unwrap());
         }
         Self(Some(idle))
     }
@@ -106,7 +106,7 @@ fn the_verifier_has_room_to_spare_even_with_the_debug_log() {
     }
 }
 
-fn empty(map: &Untyped) {
+fn empty(map: &UntypedMap) {
     if map.is_an_array() {
         // Tests use only the first few entries.
         map.keys().take(64).for_each(|key| assert!(map.add(&key, Vec::new())));

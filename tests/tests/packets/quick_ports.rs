@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use lodestone_agent::datapath::Untyped;
+use lodestone_agent::datapath::UntypedMap;
 use lodestone_ebpf::DropReason;
 use lodestone_proto::agent as wire;
 
@@ -23,7 +23,7 @@ fn steering_needs_no_hash_map_and_a_new_agent_drops_stale_copies() {
         service.ports.truncate(1);
         node.serve(&[service]);
         let empty = |node: &Node, name| {
-            let map = Untyped::open(&node.programs.maps_dir().join(name)).unwrap();
+            let map = UntypedMap::open(&node.programs.maps_dir().join(name)).unwrap();
             Vec::from_iter(map.keys()).iter().for_each(|key| assert!(map.remove(key)));
         };
 

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::path::PathBuf;
 
 use aya::maps::{HashMap, MapData};
-use lodestone_agent::datapath::{Limits, Untyped};
+use lodestone_agent::datapath::{Limits, UntypedMap};
 use lodestone_ebpf::{DropReason, Flow, LAYOUT_VERSION, Traffic, Tuple};
 use lodestone_proto::agent as wire;
 
@@ -110,10 +110,10 @@ fn make_the_layout_an_earlier_one(node: &Node) -> PathBuf {
     }
 
     let pin = earlier.join("FLOWS");
-    let flows = Untyped::open(&pin).unwrap();
+    let flows = UntypedMap::open(&pin).unwrap();
     fs::remove_file(&pin).unwrap();
     HashMap::<MapData, Tuple, ShorterFlow>::create(16, 0).unwrap().pin(&pin).unwrap();
-    let shorter = Untyped::open(&pin).unwrap();
+    let shorter = UntypedMap::open(&pin).unwrap();
     flows.keys().for_each(|key| assert!(shorter.add(&key, flows.get(&key).unwrap())));
     assert_eq!(shorter.keys().count(), 2);
     earlier
@@ -125,7 +125,7 @@ fn the_layout_changes_only_with_its_version() {
     let node = Node::new(1, VARIANTS[0].hook);
     let pins = fs::read_dir(node.programs.maps_dir()).unwrap().map(Result::unwrap);
     let describe = |pin: fs::DirEntry| {
-        let map = Untyped::open(&pin.path()).unwrap().info;
+        let map = UntypedMap::open(&pin.path()).unwrap().info;
         format!("{} {} {}", pin.file_name().display(), map.key_size(), map.value_size())
     };
     let mut layout: Vec<_> = pins.map(describe).collect();

@@ -7,9 +7,9 @@ use aya::programs::tc::SchedClassifierLink;
 use aya::programs::{SchedClassifier, TcAttachType};
 use aya::{TestRun, TestRunOptions};
 use lodestone_agent::datapath::{self, Counters, Datapath, Limits, Sweeper};
-use lodestone_agent::host::{Host, Link};
-use lodestone_agent::programmer::{Local, Programmer};
-use lodestone_agent::wire::{Arrival, Receiver, Sender};
+use lodestone_agent::host::packet_socket::{Arrival, Receiver, Sender};
+use lodestone_agent::host::{Host, HostLink};
+use lodestone_agent::programmer::{LocalState, Programmer};
 use lodestone_ebpf::{DropReason, Ip, PUNT_ETHER_TYPE, Punt, Tick, Traffic};
 use lodestone_proto::agent as wire;
 use xtask::process::wait_until;
@@ -111,7 +111,7 @@ pub struct Node {
     pub programs: Programs,
     attached: Vec<SchedClassifierLink>,
     pub programmer: Programmer,
-    pub local: Local,
+    pub local: LocalState,
     /// The MTU and the packet that the agent was last given.
     pub last_errand: Option<(u16, Vec<u8>)>,
     taps: Option<(Sender, [Receiver; 2])>,
@@ -146,20 +146,20 @@ impl Node {
         let Datapath { tables, counters, sweeper, .. } = programs.open_maps();
         let programmer = Programmer::new(format!("node{number}"), tables);
         let drops = DropReason::ALL.iter().map(|reason| counters.drops(*reason).unwrap()).collect();
-        let uplink = Link {
+        let uplink = HostLink {
             index: UPLINK,
             mac: lodestone_ebpf::Mac::new(node_mac(number)),
             up: true,
             mtu: 1500,
             gateways: ["203.0.113.1", "2001:db8:113::1"].map(|ip| ip.parse().unwrap()).into(),
             addresses: networks(number).iter().map(|network| network.parse().unwrap()).collect(),
-            ..Link::default()
+            ..HostLink::default()
         };
-        let local = Local {
+        let local = LocalState {
             hooked: Host { links: [(UPLINK, uplink)].into(), ..Host::default() },
             with_xdp: (hook == Hook::Xdp).then_some(UPLINK).into_iter().collect(),
             links: PODS.map(pod_link).into(),
-            ..Local::default()
+            ..LocalState::default()
         };
         let (slots, taps) = (BTreeMap::new(), None);
         Self {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use lodestone_agent::datapath::{Limits, Untyped};
+use lodestone_agent::datapath::{Limits, UntypedMap};
 use lodestone_ebpf::{DropReason as Why, Ip};
 use lodestone_proto::agent::pod::Mode;
 use lodestone_proto::{agent as wire, pod_digest};
@@ -99,7 +99,7 @@ fn nothing_is_delivered(s: &mut Scene, frontend: SocketAddr) {
 }
 
 fn remove_as_the_hook_does(s: &Scene, pod: IpAddr) {
-    let addresses = Untyped::open(&s.node.programs.maps_dir().join("ADDRESSES")).unwrap();
+    let addresses = UntypedMap::open(&s.node.programs.maps_dir().join("ADDRESSES")).unwrap();
     assert!(addresses.remove(bytemuck::bytes_of(&Ip::from(pod))));
 }
 

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, PerCpuArray};
 use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
-use lodestone_agent::wire::Sender;
+use lodestone_agent::host::packet_socket::Sender;
 use lodestone_tests::{Host, Place};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use xtask::process::Run;
