@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttach, TcHandle};
-use aya::programs::{HostLink as _, LinkOrder, TcAttachType, XdpMode};
+use aya::programs::{Link as _, LinkOrder, TcAttachType, XdpMode};
 
 use super::tc_chain::{self, Entry};
 use super::{TC_EGRESS, TC_FROM_POD, TC_INGRESS, TC_TO_POD, XDP_INGRESS, classifier, xdp};

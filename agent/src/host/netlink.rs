@@ -40,9 +40,9 @@ pub async fn follow(published: watch::Sender<Host>) {
 }
 
 async fn follow_until_overrun(published: &watch::Sender<Host>) -> Result<()> {
-    use MulticastGroup::{HostLink, Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Neigh};
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
     // Subscribe before reading, so that no change falls between the two.
-    let groups = [HostLink, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Neigh];
+    let groups = [Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Neigh];
     let (listener, _listening, events) = rtnetlink::new_multicast_connection(&groups)?;
     let (connection, handle, _) = rtnetlink::new_connection()?;
     let _tasks = [tokio::spawn(listener), tokio::spawn(connection)].map(AbortOnDropHandle::new);
