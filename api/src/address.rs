@@ -1,6 +1,5 @@
 //! Addresses as text: the ranges that admins type, and the names of PublicIPs.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -9,7 +8,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(
-    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    strum::Display,
 )]
 pub enum IpFamily {
     IPv4,
@@ -19,12 +29,6 @@ pub enum IpFamily {
 impl IpFamily {
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
-    }
-}
-
-impl fmt::Display for IpFamily {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
     }
 }
 

@@ -121,7 +121,9 @@ impl PublicIPClaim {
     }
 }
 
-#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display,
+)]
 pub enum Family {
     #[default]
     IPv4,
@@ -147,7 +149,18 @@ pub enum Sharing {
 }
 
 #[derive(
-    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::Display,
 )]
 pub enum TargetKind {
     #[default]
@@ -195,7 +208,9 @@ pub struct PublicIPClaimStatus {
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display,
+)]
 pub enum ClaimPhase {
     #[default]
     Pending,

@@ -1,7 +1,7 @@
 //! The resources of `network.cozystack.io/v1alpha1`, and the names that go with them.
 //!
-//! The chart's CRDs and `docs/api.md` are generated from these types, doc comments included.
-//! After a change, run `REGENERATE=1 cargo test -p lodestone-api`.
+//! The chart's CRDs, `docs/api.md` and `docs/reasons.md` are generated from these types and their
+//! doc comments. After a change, run `REGENERATE=1 cargo test -p lodestone-api`.
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
@@ -13,6 +13,7 @@ mod identity;
 mod node;
 mod peer;
 mod public_ip;
+mod reason;
 
 pub use bgp::*;
 pub use claim::*;
@@ -21,6 +22,7 @@ pub use identity::*;
 pub use node::*;
 pub use peer::*;
 pub use public_ip::*;
+pub use reason::Reason;
 
 /// The API group.
 pub const GROUP: &str = "network.cozystack.io";
@@ -79,7 +81,7 @@ pub mod condition {
     /// On a Service: it has another backend's pin. The message lists what the controller wrote.
     pub const SERVICE_PINNED: &str = "network.cozystack.io/Pinned";
     /// The reason of `SERVICE_ATTACHED` on a Service whose packets the CNI serves.
-    pub const DELEGATED: &str = "Delegated";
+    pub const DELEGATED: &str = crate::Reason::Delegated.as_str();
 
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 

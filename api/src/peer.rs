@@ -148,7 +148,9 @@ pub struct PeerSession {
     pub last_error: String,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display,
+)]
 pub enum SessionState {
     #[default]
     Unknown,

@@ -82,7 +82,9 @@ impl PublicIP {
     }
 }
 
-#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display,
+)]
 pub enum ReclaimPolicy {
     #[default]
     Retain,
@@ -204,7 +206,9 @@ pub struct PortGrant {
     pub blocks: Vec<u32>,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display,
+)]
 pub enum PublicIPPhase {
     #[default]
     Available,

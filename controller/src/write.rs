@@ -82,7 +82,7 @@ pub enum Role {
     /// Picks addresses for a claim. These go one at a time, oldest claim first.
     Allocation,
     /// Sets a status that others write too. The text is the same if the content is.
-    Contestable(String),
+    Contestable(u64),
 }
 
 #[derive(Clone, Debug)]

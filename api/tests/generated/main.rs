@@ -1,5 +1,6 @@
 //! Keeps the files that are generated from the types fresh. `REGENERATE=1` rewrites them.
 
+mod reasons;
 mod reference;
 
 use std::path::Path;
@@ -49,12 +50,16 @@ fn tidy(value: &mut Value) {
         Value::Object(fields) => {
             fields.retain(|_, field| field.as_array().is_none_or(|items| !items.is_empty()));
             if let Some(Value::String(text)) = fields.get_mut("description") {
-                *text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+                *text = unwrap_lines(text);
             }
             fields.values_mut().for_each(tidy);
         }
         _ => {}
     }
+}
+
+fn unwrap_lines(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn assert_fresh(path: &str, content: &str) {
@@ -81,4 +86,9 @@ fn the_charts_crds_match_the_types() {
 #[test]
 fn the_api_reference_matches_the_types() {
     assert_fresh("docs/api.md", &reference::page(&crds()));
+}
+
+#[test]
+fn the_page_of_reasons_matches_the_enum() {
+    assert_fresh("docs/reasons.md", &reasons::page());
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use lodestone_api::PublicIPClaim;
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 
 use super::{Cause, class, limits};
@@ -57,6 +58,6 @@ pub fn choose(
                 "Class {class} has no free {family} address. The claim binds when one is freed, or \
                  when an admin adds addresses."
             );
-            Cause::new("Exhausted", message)
+            Cause::new(Reason::Exhausted, message)
         })
 }

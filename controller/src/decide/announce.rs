@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_failover::succession::is_lost;
 use lodestone_proto::agent as proto;
 
@@ -80,20 +81,20 @@ impl Announcing<'_> {
         };
         if policy.is_faulty {
             let fix = "Ask an admin to fix the class's parameters.bgp";
-            refuse("InvalidClass", "is announced only as it was before a bad edit", fix)
+            refuse(Reason::InvalidClass, "is announced only as it was before a bad edit", fix)
         } else if policy.peers.is_empty() {
             let fix = "Ask an admin for a PublicIPPeer that the class's peerSelector matches";
-            refuse("NoPeer", "has no router to be announced to", fix)
+            refuse(Reason::NoPeer, "has no router to be announced to", fix)
         } else if policy.nodes.is_empty() {
             let fix = "It needs a node with an agent that both the class and a peer select";
-            refuse("NoEligibleNode", "has no node to announce it", fix)
+            refuse(Reason::NoEligibleNode, "has no node to announce it", fix)
         } else if routed.announce && plan.announcers.is_empty() {
             let fix = "An admin sees why with kubectl describe pippeer";
-            refuse("NoSession", "has no BGP session that carries its family", fix)
+            refuse(Reason::NoSession, "has no BGP session that carries its family", fix)
         } else if !plan.announcers.iter().any(has_sent) {
             plan.awaited.extend(plan.announcers.clone());
             refuse(
-                "Announcing",
+                Reason::Announcing,
                 "waits for a node to send its route",
                 "If this lasts, check the agents",
             )

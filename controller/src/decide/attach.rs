@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::{AUTO_CLAIM_LABEL, Attachment, PublicIPClaim, Sharing, TargetKind};
 use lodestone_proto::blocks;
@@ -40,7 +41,7 @@ impl<'a> Attachments<'a> {
         Err(match losers.find(|(loser, _)| loser.id() == workload.id()) {
             Some((_, cause)) => cause.clone(),
             None => Cause::new(
-                "TooManyServices",
+                Reason::TooManyServices,
                 format!("At most {MAX_SERVICES} Services can name one claim. Name another."),
             ),
         })
@@ -123,7 +124,7 @@ pub fn resolve<'a>(index: &'a Index, claim: &PublicIPClaim) -> Attachments<'a> {
 
 pub fn not_found(claim: &str) -> Cause {
     Cause::new(
-        "ClaimNotFound",
+        Reason::ClaimNotFound,
         format!("This namespace has no PublicIPClaim {claim:?}. Create it."),
     )
 }
@@ -140,15 +141,18 @@ pub fn check(
     let name = Key::of(&claim.metadata).name;
     let refuse = |reason, text: &str| Err(Cause::new(reason, format!("Claim {name} {text}")));
     if addresses.is_empty() {
-        refuse("ClaimNotBound", &format!("has no address. See why: kubectl describe pipc {name}"))
+        refuse(
+            Reason::ClaimNotBound,
+            &format!("has no address. See why: kubectl describe pipc {name}"),
+        )
     } else if claim.metadata.is_terminating() && recorded(claim, workload).is_none() {
-        refuse("ClaimTerminating", "is being deleted. Name another.")
+        refuse(Reason::ClaimTerminating, "is being deleted. Name another.")
     } else if workload
         .service()
         .is_some_and(|service| families(addresses, service).next().is_none())
     {
         refuse(
-            "FamilyMismatch",
+            Reason::FamilyMismatch,
             "has no address of the Service's family. Set the Service's ipFamilyPolicy to \
              PreferDualStack, or the claim's family to Dual.",
         )
@@ -207,7 +211,7 @@ fn clash(claim: &PublicIPClaim, winner: Workload, loser: Workload) -> Option<Cau
     let name = claim.metadata.name.as_deref()?;
     let in_use = |other_way: &str| {
         let fix = format!("To cut over, set the claim's spec.activeTarget to {loser}.");
-        Cause::new("ClaimInUse", format!("{winner} has claim {name}. {fix}{other_way}"))
+        Cause::new(Reason::ClaimInUse, format!("{winner} has claim {name}. {fix}{other_way}"))
     };
     let cause = match (winner, loser) {
         (Pod(..), _) | (_, Pod(..)) | (Identity(_), Identity(_)) => in_use(""),
@@ -219,7 +223,7 @@ fn clash(claim: &PublicIPClaim, winner: Workload, loser: Workload) -> Option<Cau
             both.sort_by_key(|ports| ports.len());
             let port = both[0].keys().find(|port| both[1].contains_key(port))?;
             Cause::new(
-                "PortInUse",
+                Reason::PortInUse,
                 format!("{winner} has port {port} of claim {name}. Use another."),
             )
         }
@@ -230,10 +234,10 @@ fn clash(claim: &PublicIPClaim, winner: Workload, loser: Workload) -> Option<Cau
                  {} up. Use a lower port, or another claim.",
                 blocks::PORTS.start()
             );
-            Cause::new("PortReserved", message)
+            Cause::new(Reason::PortReserved, message)
         }
     };
     let waits =
         format!("{winner} keeps claim {name} until every port of {loser} has a ready endpoint.");
-    Some(if loser.is_target_of(claim) { Cause::new("CutoverPending", waits) } else { cause })
+    Some(if loser.is_target_of(claim) { Cause::new(Reason::CutoverPending, waits) } else { cause })
 }

@@ -30,7 +30,7 @@ pub fn changes(public_ip: &PublicIP, new: &PublicIPStatus) -> Vec<Record> {
     {
         let workloads = has.associated_to.iter().filter(|one| !lacks.associated_to.contains(one));
         records.extend(workloads.map(|Association { kind, name, .. }| Record {
-            workload: Some(format!("{kind:?}/{name}")),
+            workload: Some(format!("{kind}/{name}")),
             ..base(of_workload)
         }));
         records.extend(grants(has).difference(&grants(lacks)).map(|(node, block)| Record {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use lodestone_api::PublicIPClaim;
+use lodestone_api::Reason;
 use lodestone_api::address::{IpFamily, object_name, parse_ranges};
 use lodestone_api::condition::{READY, SERVICE_PINNED};
 use lodestone_proto::provisioner::{Class, Range};
@@ -72,25 +73,27 @@ pub fn check(index: &Index, name: &str) -> Result<(), Cause> {
         Err(Cause::new(reason, format!("Class {name} has the provisioner {provisioner}, {text}")))
     };
     let Some(backend) = index.backends.get(name) else {
-        return refuse("WaitingForProvisioner", "which has yet to answer.");
+        return refuse(Reason::WaitingForProvisioner, "which has yet to answer.");
     };
     match &backend.trouble {
         Some(Trouble::Absent) => refuse(
-            "UnsupportedProvisioner",
+            Reason::UnsupportedProvisioner,
             "which does not run beside the controller. An admin adds it in the \
              chart's provisioners.",
         ),
         Some(Trouble::CannotPin) => refuse(
-            "CannotPin",
+            Reason::CannotPin,
             "whose backend cannot give a Service a chosen address, so none could be kept. Use \
              another class.",
         ),
         Some(Trouble::InvalidClass(why)) => {
-            refuse("InvalidClass", &format!("which refuses it: {why}"))
+            refuse(Reason::InvalidClass, &format!("which refuses it: {why}"))
         }
-        Some(Trouble::Failed(why)) => refuse("ProvisionerFailed", &format!("which fails: {why}")),
+        Some(Trouble::Failed(why)) => {
+            refuse(Reason::ProvisionerFailed, &format!("which fails: {why}"))
+        }
         None if !backend.allocates && !class.spec.parameters.addresses.is_empty() => refuse(
-            "InvalidClass",
+            Reason::InvalidClass,
             "which only adopts addresses. Remove parameters.addresses, and create PublicIPs with \
              source.providerRef.",
         ),
@@ -117,27 +120,27 @@ pub fn check_workload(
         Err(Cause::new(reason, format!("The backend of class {class} {text}")))
     };
     let Some(service) = service else {
-        return refuse("NoDatapath", "serves only Services. Use a class of Lodestone's own.");
+        return refuse(Reason::NoDatapath, "serves only Services. Use a class of Lodestone's own.");
     };
     let has = |family: &&IpFamily| addresses.iter().any(|ip| IpFamily::of(*ip) == **family);
     let rule = index.backends.get(class).and_then(|backend| backend.pin.as_ref());
     if service.balancer == Balancer::Ours {
         refuse(
-            "OwnLoadBalancerClass",
+            Reason::OwnLoadBalancerClass,
             "ignores a Service with Lodestone's loadBalancerClass. Remove that.",
         )
     } else if service.families.iter().any(|f| !has(&f) && index.pools[class].ranges.has_family(*f))
     {
         // MetalLB takes it from the same pool, where it may be another tenant's.
         refuse(
-            "FamilyMismatch",
+            Reason::FamilyMismatch,
             "would pick the other family's address itself. Make the claim Dual, or \
              the Service SingleStack.",
         )
     } else if rule.is_some_and(|rule| rule.single_address)
         && service.families.iter().filter(has).count() > 1
     {
-        refuse("FamilyMismatch", "gives a Service one address. Make the Service SingleStack.")
+        refuse(Reason::FamilyMismatch, "gives a Service one address. Make the Service SingleStack.")
     } else {
         Ok(())
     }
@@ -161,7 +164,7 @@ pub fn ready(
                 list(addresses),
                 service.name()
             );
-            return Err(Cause::new("AwaitingBackend", message));
+            return Err(Cause::new(Reason::AwaitingBackend, message));
         }
         let mut endpoints = index.slices_of(&Key::of(&service.metadata)).flat_map(|s| &s.endpoints);
         if !endpoints.any(|(_, health)| *health > Health::Unready) {
@@ -169,10 +172,10 @@ pub fn ready(
                 "Service {} has no ready pod. Check its selector and pods.",
                 service.name()
             );
-            return Err(Cause::new("NoReadyEndpoints", message));
+            return Err(Cause::new(Reason::NoReadyEndpoints, message));
         }
     }
-    Ok(Cause::new("Serving", "The backend reports that it serves it."))
+    Ok(Cause::new(Reason::Serving, "The backend reports that it serves it."))
 }
 
 fn is_reported(index: &Index, claim: &PublicIPClaim, service: &Service, ip: IpAddr) -> bool {
@@ -198,5 +201,5 @@ pub fn lost(index: &Index, addresses: &[IpAddr]) -> Option<Cause> {
         "The provider no longer has the address of PublicIP {name}. The claim is given no other. \
          Ask an admin to recover it there."
     );
-    Some(Cause::new("Lost", message))
+    Some(Cause::new(Reason::Lost, message))
 }

@@ -8,6 +8,7 @@
 
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::address::{IpFamily, from_object_name, object_name};
 use lodestone_api::{ClaimRef, FINALIZER, PublicIP, PublicIPClaim, PublicIPSpec, ReclaimPolicy};
 
@@ -92,14 +93,14 @@ fn check_claim(index: &Index, claim: &PublicIPClaim) -> Result<(), Cause> {
             "{name} is not the name of a PublicIP. Create the claim again with a name such as \
              pip-203-0-113-130 or pip-2001-db8--7."
         );
-        return Err(Cause::new("InvalidName", message));
+        return Err(Cause::new(Reason::InvalidName, message));
     }
     // After a restore, the garbage collector deletes such a claim. Its address must not go with it.
     if let Some(owner) = claim.auto_owner() {
         let service = index.services.get(&Key::of(&claim.metadata).sibling(&owner.name));
         if service.is_none_or(|service| service.metadata.uid.as_ref() != Some(&owner.uid)) {
             let message = "Its Service is gone. Remove metadata.ownerReferences to keep the claim.";
-            return Err(Cause::new("OwnerGone", message));
+            return Err(Cause::new(Reason::OwnerGone, message));
         }
     }
     Ok(())
@@ -140,7 +141,7 @@ fn class_name<'a>(
                 "PublicIP {} does not exist. The claim waits for an admin to create or restore it.",
                 object_name(ip)
             );
-            return Err(Cause::new("WaitingForPublicIP", message));
+            return Err(Cause::new(Reason::WaitingForPublicIP, message));
         };
         let (wanted, actual) =
             (*class.get_or_insert(&public_ip.spec.class_name), &public_ip.spec.class_name);
@@ -150,7 +151,7 @@ fn class_name<'a>(
                  className.",
                 object_name(ip)
             );
-            return Err(Cause::new("ClassMismatch", message));
+            return Err(Cause::new(Reason::ClassMismatch, message));
         }
     }
     class.map_or_else(|| class::default(index), Ok)
@@ -168,7 +169,7 @@ fn choose(
             "The namespaceSelector of class {class} leaves out this namespace. Name another class, \
              or ask an admin for access."
         );
-        return Err(Cause::new("NamespaceNotAllowed", message));
+        return Err(Cause::new(Reason::NamespaceNotAllowed, message));
     }
     let named = named(claim, family);
     let stands = |ip: &IpAddr| {
@@ -188,7 +189,7 @@ fn choose(
                 "PublicIP {} is not available. Ask an admin to reserve it for this claim.",
                 object_name(ip)
             );
-            return Err(Cause::new("PublicIPUnavailable", message));
+            return Err(Cause::new(Reason::PublicIPUnavailable, message));
         }
     }
     limits::check(index, claim, class, family)?;

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::{PortBlocks, PortGrant};
 use lodestone_proto::blocks::NUMBERS;
 
@@ -52,5 +53,5 @@ pub fn exhausted(ip: IpAddr) -> Cause {
         "The source ports of {ip} are shared out, so a node that runs short drops new connections. \
          Split the pods over several EgressIdentities and claims."
     );
-    Cause::new("PortsExhausted", message)
+    Cause::new(Reason::PortsExhausted, message)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::address::{IpFamily, object_name};
 use lodestone_api::condition::{ATTACHED, BOUND, READY};
 use lodestone_api::{
@@ -45,14 +46,14 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
              admin to create it again, reserved for this claim.",
             list(lost)
         );
-        (ClaimPhase::Lost, Err(Cause::new("Lost", message)))
+        (ClaimPhase::Lost, Err(Cause::new(Reason::Lost, message)))
     } else if let Some(cause) = backend::lost(index, addresses) {
         (ClaimPhase::Lost, Err(cause))
     } else {
         let is_whole = addresses.len() == claim.spec.family.members().len();
         let was_bound = claim.phase() != ClaimPhase::Pending;
         let phase = if is_whole || was_bound { ClaimPhase::Bound } else { ClaimPhase::Pending };
-        let has = || Cause::new("Bound", format!("It has {}.", list(addresses)));
+        let has = || Cause::new(Reason::Bound, format!("It has {}.", list(addresses)));
         (phase, refusal.map_or_else(|| Ok(has()), Err))
     };
     let attached = attached(claim, &attachments);
@@ -159,7 +160,7 @@ fn attached(claim: &PublicIPClaim, attachments: &Attachments) -> Result<Cause, C
                 Cause::new(cause.reason, format!("{workload}: {}", cause.message))
             }
             None => Cause::new(
-                "Unattached",
+                Reason::Unattached,
                 format!(
                     "Nothing names it. To use it, annotate a LoadBalancer Service or a pod with \
                      {CLAIM_ANNOTATION}={name}, or name it in an EgressIdentity."
@@ -171,17 +172,17 @@ fn attached(claim: &PublicIPClaim, attachments: &Attachments) -> Result<Cause, C
     let target = claim.spec.active_target.as_ref();
     let waiting = attachments.displaced.iter().find(|(other, _)| other.is_target_of(claim));
     Ok(if claim.metadata.is_terminating() {
-        Cause::new("InUse", format!("{has} Its deletion waits until nothing does."))
+        Cause::new(Reason::InUse, format!("{has} Its deletion waits until nothing does."))
     } else if let Some((_, cause)) = waiting {
         cause.clone()
     } else if let Some(target) =
         target.filter(|t| attachments.attached.iter().all(|workload| !workload.is(t)))
     {
-        let target = format!("{:?} {}", target.kind, target.name);
+        let target = format!("{} {}", target.kind, target.name);
         let message = format!("{has} The activeTarget, {target}, does not name it or is refused.");
-        Cause::new("TargetMissing", message)
+        Cause::new(Reason::TargetMissing, message)
     } else {
-        Cause::new("Attached", has)
+        Cause::new(Reason::Attached, has)
     })
 }
 
@@ -191,7 +192,9 @@ pub fn ready(fleet: &Fleet, attachments: &Attachments) -> Result<Cause, Cause> {
     match served.map(|serving| &serving.unready).reduce(|a, b| if a.is_some() { a } else { b }) {
         Some(None) => Ok(serving(attachments)),
         Some(Some(cause)) => Err(cause.clone()),
-        None => Err(Cause::new("NotServed", "Its class is not served by Lodestone's agents.")),
+        None => {
+            Err(Cause::new(Reason::NotServed, "Its class is not served by Lodestone's agents."))
+        }
     }
 }
 
@@ -202,5 +205,5 @@ fn serving(attachments: &Attachments) -> Cause {
         "" => "A packet sent now is served.".into(),
         names => format!("It is announced. The CNI serves the packets of {names}."),
     };
-    Cause::new("Serving", message)
+    Cause::new(Reason::Serving, message)
 }

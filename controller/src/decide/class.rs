@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::condition::{OVERLAPPING, READY};
 use lodestone_api::{
@@ -30,14 +31,14 @@ pub fn default(index: &Index) -> Result<&String, Cause> {
     match defaults.map(|(name, _)| name).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
         [] => Err(Cause::new(
-            "NoDefaultClass",
+            Reason::NoDefaultClass,
             format!(
                 "No class is the default. Set spec.className, or ask an admin to annotate a class \
                  with {DEFAULT_CLASS_ANNOTATION}=true."
             ),
         )),
         ref several => Err(Cause::new(
-            "SeveralDefaultClasses",
+            Reason::SeveralDefaultClasses,
             format!(
                 "Classes {} are all the default. Set spec.className, or ask an admin to keep one.",
                 list(several)
@@ -50,22 +51,25 @@ pub fn check_open(index: &Index, name: &str) -> Result<(), Cause> {
     let refuse = |reason, text: &str| Err(Cause::new(reason, format!("Class {name} {text}")));
     let Some(class) = index.classes.get(name) else {
         return refuse(
-            "ClassNotFound",
+            Reason::ClassNotFound,
             "does not exist. Ask an admin to create it, or name another.",
         );
     };
     backend::check(index, name)?;
     if class.metadata.is_terminating() {
-        refuse("ClassTerminating", "is being deleted, and goes with its last PublicIP.")
+        refuse(Reason::ClassTerminating, "is being deleted, and goes with its last PublicIP.")
     } else if let Some(error) = &index.pools[name].error {
-        refuse("InvalidClass", &format!("hands out nothing until an admin fixes {error}."))
+        refuse(Reason::InvalidClass, &format!("hands out nothing until an admin fixes {error}."))
     } else if index.settings.paused {
-        refuse("Paused", "hands out nothing until an admin unsets the chart's pauseAllocation.")
+        refuse(
+            Reason::Paused,
+            "hands out nothing until an admin unsets the chart's pauseAllocation.",
+        )
     } else if class.spec.paused {
-        refuse("Paused", "hands out nothing until an admin unsets its spec.paused.")
+        refuse(Reason::Paused, "hands out nothing until an admin unsets its spec.paused.")
     } else if index.links.is_empty() && class.is_ours() {
         refuse(
-            "WaitingForAgents",
+            Reason::WaitingForAgents,
             "waits for an agent to report which addresses the network itself uses. Check that the \
              lodestone-agent pods run.",
         )
@@ -97,19 +101,19 @@ pub fn decide(index: &Index, name: &str, now: Timestamp) -> Decision {
         outside.subtract(index.cluster_ranges());
         if outside == AddressSet::default() && pool.ranges != outside {
             let message = "All its ranges are in the cluster's own networks. Give it others.";
-            return Err(Cause::new("ClusterNetwork", message));
+            return Err(Cause::new(Reason::ClusterNetwork, message));
         }
-        Ok(Cause::new("Open", "It hands out addresses."))
+        Ok(Cause::new(Reason::Open, "It hands out addresses."))
     });
     let overlapping = match pool.overlaps.as_slice() {
         _ if pool.ranges.overlaps(index.cluster_ranges()) => Ok(Cause::new(
-            "ClusterNetwork",
+            Reason::ClusterNetwork,
             "Part of its ranges is in the cluster's own networks of pods and Services, or in the \
              chart's internalNetworks, and is never handed out. Remove that part from the class.",
         )),
-        [] => Err(Cause::new("Disjoint", "No older class has any of its ranges.")),
+        [] => Err(Cause::new(Reason::Disjoint, "No older class has any of its ranges.")),
         older => Ok(Cause::new(
-            "Overlapping",
+            Reason::Overlapping,
             format!(
                 "Part of its ranges belongs to the older class {}, which alone hands that part \
                  out. Remove it from one of them.",

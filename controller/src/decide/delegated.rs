@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use lodestone_api::DATAPATH_ANNOTATION;
+use lodestone_api::Reason;
 
 use super::routes::Routes;
 use super::{Cause, endpoints};
@@ -27,7 +28,7 @@ pub fn check(index: &Index, service: &Service) -> Result<(), Cause> {
          one address: that of a pod of this namespace, or one outside the cluster that is in the \
          class's externalEndpoints."
     );
-    Err(Cause::new("EndpointNotAllowed", message))
+    Err(Cause::new(Reason::EndpointNotAllowed, message))
 }
 
 fn is_allowed(index: &Index, service: &Service, slice: &Slice, ip: IpAddr, health: Health) -> bool {
@@ -53,7 +54,7 @@ pub fn check_served(routes: &Routes, ip: IpAddr, attracting: &[&str]) -> Result<
                 "The CNI serves {ip} once it is in the status of Service {name}. If this lasts, \
                  see that Service's Events."
             );
-            return Err(Cause::new("Delegating", message));
+            return Err(Cause::new(Reason::Delegating, message));
         }
         let lacks_pod = |node: &&&str| !route.ready().flatten().any(|own| own == **node);
         if route.wants_local_pod()
@@ -64,7 +65,7 @@ pub fn check_served(routes: &Routes, ip: IpAddr, attracting: &[&str]) -> Result<
                  its packets. Run a pod of Service {name} there, or set its externalTrafficPolicy \
                  to Cluster."
             );
-            return Err(Cause::new("NoLocalEndpoints", message));
+            return Err(Cause::new(Reason::NoLocalEndpoints, message));
         }
     }
     Ok(())
@@ -76,6 +77,6 @@ pub fn misspelt_annotation(service: &Service) -> Option<Cause> {
             "The annotation {DATAPATH_ANNOTATION} has an unknown value, and is ignored. Set it to \
              cni to have the CNI serve the packets, or remove it."
         );
-        Cause::new("UnknownDatapath", message)
+        Cause::new(Reason::UnknownDatapath, message)
     })
 }

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_proto::limits::ENDPOINTS_OF_AN_ADDRESS;
 
@@ -138,7 +139,7 @@ pub fn warnings(index: &Index, service: &Service) -> impl Iterator<Item = Cause>
              the cluster that is in the class's externalEndpoints. A pod with hostNetwork needs \
              the Service to have a selector."
         );
-        Cause::new("EndpointIgnored", message)
+        Cause::new(Reason::EndpointIgnored, message)
     });
     let mut counts = service.families.iter().map(|family| listed(index, service, *family));
     let too_many = counts.any(|count| count > ENDPOINTS_OF_AN_ADDRESS).then(|| {
@@ -146,7 +147,7 @@ pub fn warnings(index: &Index, service: &Service) -> impl Iterator<Item = Cause>
             "An address serves {ENDPOINTS_OF_AN_ADDRESS} endpoints over all its ports, and the rest \
              get no traffic. Split the Service over several claims."
         );
-        Cause::new("TooManyEndpoints", message)
+        Cause::new(Reason::TooManyEndpoints, message)
     });
     ignored.into_iter().chain(too_many)
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
 use lodestone_api::EgressIdentityStatus;
+use lodestone_api::Reason;
 use lodestone_api::condition::{ATTACHED, OVERLAPPING, PORTS_AVAILABLE, READY};
 
 use super::fleet::Fleet;
@@ -37,9 +38,9 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
     let addresses = grant.as_deref().unwrap_or_default();
 
     let attached =
-        grant.clone().map(|ips| Cause::new("Attached", format!("It has {}.", list(ips))));
+        grant.clone().map(|ips| Cause::new(Reason::Attached, format!("It has {}.", list(ips))));
     let ready = match (&identity.error, identity.excess()) {
-        (Some(error), _) => Err(Cause::new("InvalidSpec", format!("Fix {error}."))),
+        (Some(error), _) => Err(Cause::new(Reason::InvalidSpec, format!("Fix {error}."))),
         (_, Some(limit)) => Err(too_many_destinations(&limit)),
         _ => attached.clone().and(attachments).and_then(|all| claim::ready(fleet, &all)),
     };
@@ -63,8 +64,9 @@ pub fn decide(index: &Index, fleet: &Fleet, key: &Key, now: Timestamp) -> Decisi
         conditions: states.map(|(type_, state)| conditions.make(type_, state)).into(),
         overridden_by: tally.overridden_by.into_iter().collect(),
     };
-    let is_lasting =
-        |cause: &Cause| matches!(cause.reason, "InvalidSpec" | "TooManyDestinations" | "NoAgent");
+    let is_lasting = |cause: &Cause| {
+        matches!(cause.reason, Reason::InvalidSpec | Reason::TooManyDestinations | Reason::NoAgent)
+    };
     Decision {
         write: Write::status(Kind::Identity, meta, old, &status),
         warnings: ports.err().into_iter().chain(ready.err().filter(is_lasting)).collect(),
@@ -77,7 +79,7 @@ fn too_many_destinations(limit: &str) -> Cause {
         "Its destinations are past {limit}, so it applies everywhere. List fewer, as CIDRs: one \
          a-b range may take 250 networks."
     );
-    Cause::new("TooManyDestinations", message)
+    Cause::new(Reason::TooManyDestinations, message)
 }
 
 fn ports(fleet: &Fleet, addresses: &[IpAddr]) -> Result<Cause, Cause> {
@@ -86,7 +88,7 @@ fn ports(fleet: &Fleet, addresses: &[IpAddr]) -> Result<Cause, Cause> {
         serving.and_then(|serving| serving.blocks.as_ref()).is_some_and(blocks::is_exhausted)
     };
     match addresses.iter().find(is_full) {
-        None => Ok(Cause::new("Available", "A busy node can get more source ports.")),
+        None => Ok(Cause::new(Reason::Available, "A busy node can get more source ports.")),
         Some(ip) => Err(blocks::exhausted(*ip)),
     }
 }
@@ -109,7 +111,7 @@ impl Tally {
     fn overlap(&self) -> Result<Cause, Cause> {
         let Self { selected, having_it, with_own_address, refused, overridden_by } = self;
         if selected == having_it {
-            return Err(Cause::new("Disjoint", "Every pod that it selects has it."));
+            return Err(Cause::new(Reason::Disjoint, "Every pod that it selects has it."));
         }
         let others = format!("have the older EgressIdentity {}", list(overridden_by));
         let groups = [
@@ -119,6 +121,9 @@ impl Tally {
         ];
         let groups =
             groups.iter().filter(|(count, _)| *count > 0).map(|(n, why)| format!("{n} {why}"));
-        Ok(Cause::new("Overridden", format!("Of the pods that it selects, {}.", list(groups))))
+        Ok(Cause::new(
+            Reason::Overridden,
+            format!("Of the pods that it selects, {}.", list(groups)),
+        ))
     }
 }

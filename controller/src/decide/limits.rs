@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::{CLAIM_QUOTA, PublicIPClaim};
 
@@ -41,7 +42,7 @@ pub fn check(
                 "The namespace has used its quota of {quota} for {CLAIM_QUOTA}, counting deleted \
                  claims that left Released addresses. {FIX}"
             );
-            return Err(Cause::new("QuotaExceeded", message));
+            return Err(Cause::new(Reason::QuotaExceeded, message));
         }
     }
     if let Some(limit) = limit {
@@ -51,7 +52,7 @@ pub fn check(
                 "The namespace has the {limit} {family} addresses that class {class} allows it, \
                  counting those that it left Released. {FIX}"
             );
-            return Err(Cause::new("LimitExceeded", message));
+            return Err(Cause::new(Reason::LimitExceeded, message));
         }
     }
     let released = index.released_by_namespace.get(namespace);
@@ -61,7 +62,7 @@ pub fn check(
             "The namespace has left {DEFAULT_RELEASED_LIMIT} or more {family} addresses of class \
              {class} Released. Ask an admin to reclaim them, or to set perNamespaceLimit."
         );
-        return Err(Cause::new("TooManyReleased", message));
+        return Err(Cause::new(Reason::TooManyReleased, message));
     }
     Ok(())
 }

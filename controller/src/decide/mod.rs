@@ -34,6 +34,7 @@ mod workload;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 
 use crate::write::Write;
 
@@ -55,7 +56,7 @@ impl From<Option<Write>> for Decision {
 /// Why something is as it is and, for a problem, how to fix it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cause {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
@@ -63,7 +64,7 @@ impl Cause {
     /// Messages quote users' text, and the API server refuses those that are too long.
     const MAX_BYTES: usize = 1024;
 
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(Self::MAX_BYTES));
         Self { reason, message }
@@ -88,7 +89,7 @@ impl Conditions<'_> {
         Condition {
             type_: type_.into(),
             status: status.into(),
-            reason: cause.reason.into(),
+            reason: cause.reason.to_string(),
             message: cause.message.clone(),
             observed_generation: self.generation,
             last_transition_time: unchanged

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::condition::{HAS_ROOM, HEALTHY};
 use lodestone_api::{PublicIPNode, PublicIPNodeStatus};
 
@@ -22,12 +23,12 @@ pub struct NodeState {
 
 pub fn decide(stored: &PublicIPNode, state: &NodeState, now: Timestamp) -> Option<Write> {
     let has_room = match summary(&state.full_maps) {
-        None => Ok(Cause::new("HasRoom", "No map is nearly full.")),
-        Some(message) => Err(Cause::new("MapFull", message)),
+        None => Ok(Cause::new(Reason::HasRoom, "No map is nearly full.")),
+        Some(message) => Err(Cause::new(Reason::MapFull, message)),
     };
     let healthy = match summary(&state.faults) {
-        None => Ok(Cause::new("Healthy", "The agent has found no fault.")),
-        Some(message) => Err(Cause::new("NodeFault", message)),
+        None => Ok(Cause::new(Reason::Healthy, "The agent has found no fault.")),
+        Some(message) => Err(Cause::new(Reason::NodeFault, message)),
     };
     let old = stored.status.as_ref();
     // An agent that has just started may not have seen a pod yet.

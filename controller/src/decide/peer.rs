@@ -2,6 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::condition::READY;
 use lodestone_api::{PeerSession, PublicIPPeerStatus, SessionState};
 
@@ -28,14 +29,14 @@ pub fn decide(index: &Index, fleet: &Fleet, name: &str, now: Timestamp) -> Decis
 
     let ready = match (mistake, sessions.first()) {
         (Some(mistake), _) => Err(Cause::new(
-            "InvalidPeer",
+            Reason::InvalidPeer,
             format!("Nodes keep the sessions that they had until this is fixed: {mistake}."),
         )),
         (None, None) => {
-            Err(Cause::new("NoNodes", "The nodeSelector matches no node with an agent."))
+            Err(Cause::new(Reason::NoNodes, "The nodeSelector matches no node with an agent."))
         }
         (None, Some(worst)) if is_healthy(worst) => {
-            Ok(Cause::new("Established", "Every selected node has its session."))
+            Ok(Cause::new(Reason::Established, "Every selected node has its session."))
         }
         (None, Some(worst)) => Err(trouble(worst)),
     };
@@ -53,7 +54,11 @@ pub fn decide(index: &Index, fleet: &Fleet, name: &str, now: Timestamp) -> Decis
     };
     Decision {
         write: Write::status(Kind::Peer, &object.metadata, old, &status),
-        warnings: ready.err().into_iter().filter(|cause| cause.reason != "Connecting").collect(),
+        warnings: ready
+            .err()
+            .into_iter()
+            .filter(|cause| cause.reason != Reason::Connecting)
+            .collect(),
         hint: None,
     }
 }
@@ -64,12 +69,12 @@ fn is_healthy(session: &PeerSession) -> bool {
 
 fn trouble(session: &PeerSession) -> Cause {
     let (reason, text) = match session.state {
-        SessionState::Unknown => ("AgentAway", "its agent does not report"),
-        SessionState::Established => ("BFDDown", "BFD is not up. Turn it on at the router"),
+        SessionState::Unknown => (Reason::AgentAway, "its agent does not report"),
+        SessionState::Established => (Reason::BFDDown, "BFD is not up. Turn it on at the router"),
         SessionState::Connecting if session.last_error.is_empty() => {
-            ("Connecting", "it is connecting")
+            (Reason::Connecting, "it is connecting")
         }
-        SessionState::Connecting => ("SessionDown", &*session.last_error),
+        SessionState::Connecting => (Reason::SessionDown, &*session.last_error),
     };
     Cause::new(reason, format!("Node {}: {text}.", session.node))
 }

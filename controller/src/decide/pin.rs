@@ -9,6 +9,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::address::object_name;
 use lodestone_api::{PublicIPClaim, SHARING_KEY_ANNOTATION, Sharing};
 use lodestone_proto::provisioner::{ADDRESSES, IDS, KEY};
@@ -38,7 +39,7 @@ pub fn marks(
         index.public_ips[ip].provider_id().cloned().ok_or_else(|| {
             let fix = "Ask an admin to set its source.providerRef";
             Cause::new(
-                "NotAdopted",
+                Reason::NotAdopted,
                 format!("PublicIP {} has no provider's ID. {fix}.", object_name(*ip)),
             )
         })
@@ -78,7 +79,7 @@ pub fn step(service: &Service, pin: Option<&Pin>) -> Step {
     let recorded: BTreeSet<_> = service.recorded_pin().into_iter().flatten().collect();
     if marks.keys().any(|mark| !recorded.contains(mark)) {
         let all: BTreeSet<_> = recorded.iter().chain(marks.keys()).collect();
-        return Step::Record(Some(Err(Cause::new("Pinning", list(all)))));
+        return Step::Record(Some(Err(Cause::new(Reason::Pinning, list(all)))));
     }
     let mut patch = json!({});
     for mark in recorded.iter().chain(rivals) {
@@ -97,5 +98,5 @@ pub fn step(service: &Service, pin: Option<&Pin>) -> Step {
     if patch != json!({}) {
         return Step::Edit(Write::merge(Kind::Service, &service.metadata, patch));
     }
-    Step::Record(pin.map(|_| Ok(Cause::new("Pinned", list(marks.keys())))))
+    Step::Record(pin.map(|_| Ok(Cause::new(Reason::Pinned, list(marks.keys())))))
 }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::condition::READY;
 use lodestone_api::{PortBlocks, PortGrant, PublicIP, PublicIPClaim, Target};
@@ -250,7 +251,7 @@ impl<'a> Planner<'a> {
                 let message = format!(
                     "Node {heir} took over {ip} when node {lost} was lost, in its life {life}."
                 );
-                Cause::new("TakenOver", message)
+                Cause::new(Reason::TakenOver, message)
             });
         let incumbent =
             if succeeded == recorded { pending.map(|p| p.succeeded(index)) } else { succeeded };
@@ -319,7 +320,10 @@ impl<'a> Planner<'a> {
             fleet.answers(index, node) || serving.contains(node) || Some(node.as_str()) == holder
         };
         if let Some((node, problem)) = fleet.problems(ip).find(|(node, _)| matters(node)) {
-            return Err(Cause::new("NodeProblem", format!("Node {node}, for {ip}: {problem}")));
+            return Err(Cause::new(
+                Reason::NodeProblem,
+                format!("Node {node}, for {ip}: {problem}"),
+            ));
         }
         // A standby that we hear would tell us if the holder were lost.
         let mut standbys = plan.elected.iter().flat_map(|elected| &elected.failover.standbys);
@@ -337,7 +341,7 @@ impl<'a> Planner<'a> {
                 "No node can attract {ip}. It needs a Ready node that the class's nodeSelector \
                  allows, with a running agent and a link on its network: see kubectl get pipnode."
             );
-            return Err(Cause::new("NoEligibleNode", message));
+            return Err(Cause::new(Reason::NoEligibleNode, message));
         }
         self.check_workloads(plan, routes, senders)?;
         let lags = |node: &str| fleet.acked(node) < plan.milestone;
@@ -358,7 +362,7 @@ impl<'a> Planner<'a> {
         {
             let message =
                 "It waits for nodes to acknowledge it. If this lasts, check their agents.";
-            return Err(Cause::new("Announcing", message));
+            return Err(Cause::new(Reason::Announcing, message));
         }
         let attracting = holder.into_iter().chain(plan.announcers.iter().map(String::as_str));
         delegated::check_served(routes, ip, &Vec::from_iter(attracting))
@@ -381,11 +385,11 @@ impl<'a> Planner<'a> {
         };
         Err(match routes[port].ready().flatten().next() {
             Some(node) => Cause::new(
-                "NoAgent",
+                Reason::NoAgent,
                 format!("Port {port} has its pod on node {node}. Run Lodestone's agent there."),
             ),
             None => Cause::new(
-                "NoReadyEndpoints",
+                Reason::NoReadyEndpoints,
                 format!("Port {port} has no ready pod. Check the Service's selector and pods."),
             ),
         })

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::condition::BOUND;
 use lodestone_api::{EgressMode, Family, PublicIPClaim};
@@ -54,11 +55,14 @@ pub fn check(pod: &Pod) -> Result<(), Cause> {
         |reason, text: &str| Err(Cause::new(reason, format!("It leaves as its node: {text}")));
     if pod.host_network {
         refuse(
-            "HostNetwork",
+            Reason::HostNetwork,
             "a pod with hostNetwork cannot have a public address. Remove hostNetwork.",
         )
     } else if pod.is_static {
-        refuse("StaticPod", "a static pod cannot have a public address. Create it through the API.")
+        refuse(
+            Reason::StaticPod,
+            "a static pod cannot have a public address. Create it through the API.",
+        )
     } else {
         Ok(())
     }
@@ -69,7 +73,7 @@ pub fn no_agent(node: &str) -> Cause {
         "Node {node} has no Lodestone agent, so its pods get no public address and leave as the \
          node. Run the agent there."
     );
-    Cause::new("NoAgent", message)
+    Cause::new(Reason::NoAgent, message)
 }
 
 fn plans_of<'a>(
@@ -156,10 +160,10 @@ fn refusal(index: &Index, fleet: &Fleet, key: &Key, name: &str) -> Option<Cause>
             plans_of(index, fleet, &claim_key).filter(|(_, plan)| !is_wholly(plan, pod));
         let holder = others.find_map(|(_, plan)| plan.serving.as_ref()?.workloads.first())?;
         let message = format!(
-            "{:?} {} has claim {name}, and a whole address is never shared. To cut over, set the \
+            "{} {} has claim {name}, and a whole address is never shared. To cut over, set the \
              claim's spec.activeTarget to Pod {}.",
             holder.kind, holder.name, key.name
         );
-        Some(Cause::new("ClaimInUse", message))
+        Some(Cause::new(Reason::ClaimInUse, message))
     })
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
 use lodestone_api::{
     Association, PublicIP, PublicIPClaim, PublicIPPhase, PublicIPStatus, ReclaimPolicy,
@@ -134,7 +135,7 @@ fn lost(index: &Index, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIPPhas
         "The provider has no {id} with this address. Recover it there, or correct \
          spec.source.providerRef."
     );
-    Some((PublicIPPhase::Lost, Cause::new("Lost", message)))
+    Some((PublicIPPhase::Lost, Cause::new(Reason::Lost, message)))
 }
 
 fn conflict(index: &Index, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIPPhase, Cause)> {
@@ -166,7 +167,7 @@ fn conflict(index: &Index, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIP
     } else {
         return None;
     };
-    Some((PublicIPPhase::Conflict, Cause::new("Conflict", message)))
+    Some((PublicIPPhase::Conflict, Cause::new(Reason::Conflict, message)))
 }
 
 fn status(

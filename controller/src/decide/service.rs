@@ -1,12 +1,14 @@
 //! Writes a Service's status, and makes its automatic claim.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, LoadBalancerStatus, ServiceStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
+use lodestone_api::Reason;
 use lodestone_api::address::IpFamily;
-use lodestone_api::condition::{BOUND, DELEGATED, SERVICE_ATTACHED, SERVICE_PINNED};
+use lodestone_api::condition::{BOUND, SERVICE_ATTACHED, SERVICE_PINNED};
 use lodestone_api::{
     AUTO_CLAIM_LABEL, CLAIM_ANNOTATION, FINALIZER, Family, LOAD_BALANCER_CLASS, PublicIPClaim,
     PublicIPClaimSpec,
@@ -60,12 +62,13 @@ pub fn decide(index: &Index, key: &Key, now: Timestamp) -> Decision {
         // The claim of an earlier Service of this name is on its way out.
         Ok(Some(_)) if claim.is_some_and(|claim| claim.auto_owner().is_some()) => leave(),
         Ok(Some(_)) if claim.is_some() => refuse(Cause::new(
-            "AutoClaimNameTaken",
+            Reason::AutoClaimNameTaken,
             format!("Claim {name} exists, and is not automatic. Name it in {CLAIM_ANNOTATION}."),
         )),
         Ok(Some(class)) => Some(auto_claim(index, service, &claim_key, class)).into(),
         Ok(None) => {
-            let cause = Cause::new("NoClaim", format!("Lodestone gives it no address. {fix}"));
+            let cause =
+                Cause::new(Reason::NoClaim, format!("Lodestone gives it no address. {fix}"));
             match service.balancer {
                 Balancer::Ours => refuse(cause),
                 _ => Decision { hint: Some(cause), ..leave() },
@@ -77,7 +80,10 @@ pub fn decide(index: &Index, key: &Key, now: Timestamp) -> Decision {
 fn misplaced_annotation(service: &Service) -> Option<Cause> {
     service.named_claim.as_ref().filter(|_| !service.metadata.is_terminating())?;
     Some(if service.balancer == Balancer::None {
-        Cause::new("NotALoadBalancer", "Its claim is not used. Set spec.type to LoadBalancer.")
+        Cause::new(
+            Reason::NotALoadBalancer,
+            "Its claim is not used. Set spec.type to LoadBalancer.",
+        )
     } else {
         other_class()
     })
@@ -85,7 +91,7 @@ fn misplaced_annotation(service: &Service) -> Option<Cause> {
 
 pub fn other_class() -> Cause {
     let fix = format!("Create it with no loadBalancerClass, or with {LOAD_BALANCER_CLASS}.");
-    Cause::new("OtherLoadBalancerClass", format!("Its claim is not used. {fix}"))
+    Cause::new(Reason::OtherLoadBalancerClass, format!("Its claim is not used. {fix}"))
 }
 
 fn with_claim(index: &Index, service: &Service, claim: &PublicIPClaim, now: Timestamp) -> Decision {
@@ -120,7 +126,7 @@ fn closed_families(service: &Service, addresses: &[IpAddr]) -> impl Iterator<Ite
         |family| {
             let message =
                 format!("Its source ranges admit no {family} client. Add a range of that family.");
-            Cause::new("NoSourceRange", message)
+            Cause::new(Reason::NoSourceRange, message)
         },
     )
 }
@@ -150,9 +156,9 @@ fn publish(
     let has = |ips| match list(ips) {
         // `Service::foreign_ingress` reads the addresses back from this message.
         ips if service.datapath.is_delegated && pin.is_none() => {
-            Cause::new(DELEGATED, format!("It has {ips}. The CNI serves its packets."))
+            Cause::new(Reason::Delegated, format!("It has {ips}. The CNI serves its packets."))
         }
-        ips => Cause::new("Attached", format!("It has {ips}.")),
+        ips => Cause::new(Reason::Attached, format!("It has {ips}.")),
     };
     let ours = Conditions { old: &service.conditions, generation: None, now };
     let mut conditions = service.conditions.clone();
@@ -167,10 +173,9 @@ fn publish(
     let old = status(service.ingress.clone(), service.conditions.clone());
     let write =
         Write::status(Kind::Service, &service.metadata, Some(&old), &status(ingress, conditions))?;
-    Some(Write {
-        role: Role::Contestable(format!("{:?} {grant:?} {pinned:?} {mode}", service.metadata.uid)),
-        ..write
-    })
+    let mut content = DefaultHasher::new();
+    (&service.metadata.uid, grant, &pinned, mode).hash(&mut content);
+    Some(Write { role: Role::Contestable(content.finish()), ..write })
 }
 
 fn ingress(ip: &IpAddr, mode: &str) -> LoadBalancerIngress {
@@ -197,7 +202,7 @@ fn auto_class<'a>(index: &'a Index, service: &Service) -> Result<Option<&'a Stri
                  name it in the annotation {CLAIM_ANNOTATION}.",
                 list(several)
             );
-            Cause::new("SeveralAutoClaimClasses", message)
+            Cause::new(Reason::SeveralAutoClaimClasses, message)
         })?,
     };
     // While a restore has allocation paused, the Service's own claim may be yet to come.

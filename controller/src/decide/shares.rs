@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use lodestone_api::Reason;
 use lodestone_proto::limits::{DEFAULT_MAX_ADDRESSES, Load};
 
 use super::Cause;
@@ -87,6 +88,6 @@ impl Room {
                  Use fewer in the namespace, or ask an admin to raise namespaceSharePercent."
             ),
         };
-        Cause::new("ShareExceeded", message)
+        Cause::new(Reason::ShareExceeded, message)
     }
 }

@@ -1,5 +1,6 @@
 //! The Services that are too large to be served. Each check is quick, whatever the Service's size.
 
+use lodestone_api::Reason;
 use lodestone_proto::limits::{PORTS_OF_A_CLAIM, SOURCE_RANGES_OF_A_SERVICE};
 
 use super::Cause;
@@ -19,19 +20,19 @@ pub fn check(index: &Index, service: &Service, ports: &mut usize) -> Result<(), 
              all. Use fewer, or give a pod the whole address.",
             service.ports.len()
         );
-        Err(Cause::new("TooManyPorts", message))
+        Err(Cause::new(Reason::TooManyPorts, message))
     } else if service.has_too_many_source_ranges() {
         let message = format!(
             "Its source ranges come to more than {SOURCE_RANGES_OF_A_SERVICE} networks, so no \
              client is served. List fewer, as CIDRs."
         );
-        Err(Cause::new("TooManySourceRanges", message))
+        Err(Cause::new(Reason::TooManySourceRanges, message))
     } else if listed > MAX_LISTED {
         let message = format!(
             "Its EndpointSlices list more than {MAX_LISTED} endpoints and ports. Split it into \
              several Services."
         );
-        Err(Cause::new("TooManyEndpoints", message))
+        Err(Cause::new(Reason::TooManyEndpoints, message))
     } else {
         *ports += service.ports.len();
         Ok(())

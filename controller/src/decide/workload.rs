@@ -67,6 +67,6 @@ impl<'a> Workload<'a> {
 impl fmt::Display for Workload<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (kind, name) = self.id();
-        write!(f, "{kind:?} {name}")
+        write!(f, "{kind} {name}")
     }
 }

@@ -73,7 +73,7 @@ fn held(public_ip: &PublicIP) -> Series {
     let more = vec![
         ("tenant", public_ip.claim_key().unwrap_or_default().namespace),
         ("class", public_ip.spec.class_name.clone()),
-        ("phase", format!("{:?}", public_ip.phase())),
+        ("phase", public_ip.phase().to_string()),
     ];
     ([identify(public_ip), more].concat(), 1)
 }

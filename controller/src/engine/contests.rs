@@ -1,5 +1,6 @@
 //! Notices a status that something else keeps undoing, so that we do not fight over it.
 
+use lodestone_api::Reason;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -13,24 +14,24 @@ const TRUCE: Duration = Duration::from_secs(600);
 pub struct Contests(BTreeMap<Key, Writes>);
 
 struct Writes {
-    content: String,
+    content: u64,
     count: u32,
     until: Instant,
 }
 
 impl Contests {
-    pub fn record(&mut self, key: &Key, content: &str, now: Instant) {
+    pub fn record(&mut self, key: &Key, content: u64, now: Instant) {
         match self.0.get_mut(key).filter(|last| last.content == content && now < last.until) {
             Some(last) => last.count += 1,
             None => {
-                let first = Writes { content: content.into(), count: 1, until: now + TRUCE };
+                let first = Writes { content, count: 1, until: now + TRUCE };
                 self.0.insert(key.clone(), first);
             }
         }
     }
 
     /// When `content` may be written again, if not now.
-    pub fn truce(&self, key: &Key, content: &str, now: Instant) -> Option<(Instant, Cause)> {
+    pub fn truce(&self, key: &Key, content: u64, now: Instant) -> Option<(Instant, Cause)> {
         let last = self.0.get(key)?;
         (last.content == content && last.count >= MAX_WRITES && now < last.until).then(|| {
             let message = format!(
@@ -38,7 +39,7 @@ impl Contests {
                  it alone. Create the Service with loadBalancerClass: {}.",
                 lodestone_api::LOAD_BALANCER_CLASS
             );
-            (last.until, Cause::new("StatusContested", message))
+            (last.until, Cause::new(Reason::StatusContested, message))
         })
     }
 

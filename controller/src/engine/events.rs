@@ -56,7 +56,7 @@ impl Events {
         }
         // The name follows from the content, so a new leader does not say it all again.
         let mut hasher = DefaultHasher::new();
-        (&about.uid, cause).hash(&mut hasher);
+        (&about.uid, cause.reason.as_str(), &cause.message).hash(&mut hasher);
         let resource = kind.resource();
         let event = Event {
             metadata: ObjectMeta {
@@ -73,7 +73,7 @@ impl Events {
                 ..ObjectReference::default()
             },
             type_: Some(type_.into()),
-            reason: Some(cause.reason.into()),
+            reason: Some(cause.reason.to_string()),
             message: Some(cause.message.clone()),
             source: Some(EventSource { component: Some("lodestone".into()), host: None }),
             first_timestamp: Some(Time(now)),

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher::Event;
 use lodestone_api::Link;
+use lodestone_api::Reason;
 use lodestone_proto::agent::Session;
 use serde::Deserialize;
 use serde_json::Value;
@@ -107,7 +108,7 @@ impl Engine {
             tracing::warn!(?kind, %key, %error, "ignoring an object that cannot be read");
             let meta = object.and_then(|object| ObjectMeta::deserialize(&object["metadata"]).ok());
             let message = format!("Lodestone ignores this version of it. Fix this: {error}");
-            let cause = Cause::new("Unreadable", message);
+            let cause = Cause::new(Reason::Unreadable, message);
             self.events.emit(kind, &meta.unwrap_or_default(), "Warning", &cause, now.wall);
         }
     }

@@ -28,6 +28,7 @@ use std::time::Instant;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
+use lodestone_api::Reason;
 use lodestone_api::condition::READY;
 use lodestone_proto::agent as proto;
 use serde_json::Value;
@@ -330,7 +331,7 @@ impl Engine {
             Subject::Pod(key) => decide::pod::decide(index, fleet, key),
         };
         if let Some(Write { key, role: Role::Contestable(content), .. }) = &decision.write
-            && let Some((until, cause)) = self.contests.truce(key, content, now.monotonic)
+            && let Some((until, cause)) = self.contests.truce(key, *content, now.monotonic)
         {
             self.queue.wake_at(subject.clone(), until);
             decision.warnings.push(cause);
@@ -359,7 +360,7 @@ impl Engine {
         if let Outcome::Refused(message) = &outcome {
             let what = format!("{} {}", write.kind.resource().kind, write.key);
             let message = format!("The API server refused to write {what}: {message}");
-            self.refusals.insert(subject.clone(), Cause::new("WriteRefused", message));
+            self.refusals.insert(subject.clone(), Cause::new(Reason::WriteRefused, message));
         }
         let Outcome::Done(stored) = outcome else {
             if self.line.first().is_some_and(|first| subject == Subject::Claim(first.clone())) {
@@ -369,7 +370,7 @@ impl Engine {
         };
         self.refusals.remove(&subject);
         if let Role::Contestable(content) = &write.role {
-            self.contests.record(&write.key, content, now.monotonic);
+            self.contests.record(&write.key, *content, now.monotonic);
         }
         let created = matches!(write.op, Op::Create(_));
         stored.iter().for_each(|stored| self.remember(write.kind, stored, created, now));

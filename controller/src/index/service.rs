@@ -9,9 +9,9 @@ use k8s_openapi::api::core::v1::{self, LoadBalancerIngress};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::ObjectMeta;
 use lodestone_api::address::{IpFamily, parse_networks};
-use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED, SERVICE_PINNED};
+use lodestone_api::condition::{SERVICE_ATTACHED, SERVICE_PINNED};
 use lodestone_api::{
-    CLAIM_ANNOTATION, LOAD_BALANCER_CLASS, SOURCE_RANGES_ANNOTATION, SWITCHING_ANNOTATION,
+    CLAIM_ANNOTATION, LOAD_BALANCER_CLASS, Reason, SOURCE_RANGES_ANNOTATION, SWITCHING_ANNOTATION,
 };
 use lodestone_proto::agent::Protocol;
 use lodestone_proto::limits::SOURCE_RANGES_OF_A_SERVICE;
@@ -202,8 +202,10 @@ impl Service {
     /// too, so such an entry is ours only if the condition's message has its address.
     pub fn foreign_ingress(&self) -> impl Iterator<Item = &LoadBalancerIngress> {
         let attached = self.is(SERVICE_ATTACHED) && self.recorded_pin().is_none();
-        let record =
-            self.conditions.iter().find(|c| c.type_ == SERVICE_ATTACHED && c.reason == DELEGATED);
+        let record = self
+            .conditions
+            .iter()
+            .find(|c| c.type_ == SERVICE_ATTACHED && c.reason == Reason::Delegated);
         let is_ours = move |entry: &LoadBalancerIngress| {
             let words = record.into_iter().flat_map(|record| record.message.split(' '));
             let mut words = words.map(|word| word.trim_end_matches([',', '.']));
