@@ -1,4 +1,4 @@
-//! What a link really carried, as tcpdump saw it.
+//! Packet captures with tcpdump, which show what a link really carried.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -14,9 +14,9 @@ use etherparse::{Icmpv6Type, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use rustix::process::{Pid, Signal, kill_process};
 use xtask::lab::state_dir;
 
-use crate::{Host, Place, eventually};
+use crate::{Host, Netns, eventually};
 
-/// The frames that arrive on a place's `eth0`.
+/// A running capture of the frames that arrive on a network namespace's `eth0`.
 pub struct Capture {
     tcpdump: Child,
     messages: BufReader<ChildStderr>,
@@ -24,21 +24,21 @@ pub struct Capture {
 }
 
 #[derive(Clone, Debug)]
-pub struct Frame {
+pub struct CapturedFrame {
     pub at: SystemTime,
-    /// The lab host that put it on the wire.
+    /// The lab host that sent the frame, judged by its source MAC.
     pub sender: Option<Host>,
-    /// For ARP and a neighbour advertisement, the address that it speaks for.
+    /// The source address. For ARP and neighbour advertisements, the address that is announced.
     pub source: IpAddr,
     pub source_port: Option<u16>,
 }
 
 impl Capture {
-    /// Returns once it is listening. `filter` is in tcpdump's language.
-    pub fn start(place: impl Into<Place>, filter: &str) -> Self {
+    /// Starts tcpdump with `filter`, and returns once it is listening.
+    pub fn start(netns: impl Into<Netns>, filter: &str) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let file = state_dir().join(format!("{}.pcap", NEXT.fetch_add(1, Ordering::Relaxed)));
-        let mut tcpdump = place.into().command("tcpdump");
+        let mut tcpdump = netns.into().command("tcpdump");
         tcpdump.args(["-ieth0", "-Qin", "-p", "-s128", "-B16384", "--immediate-mode", "-Uw-"]);
         tcpdump.arg(filter).stdout(File::create(&file).expect("the capture's file opens"));
         let mut tcpdump = tcpdump.stderr(Stdio::piped()).spawn().expect("tcpdump starts");
@@ -49,13 +49,13 @@ impl Capture {
         Self { tcpdump, messages, file }
     }
 
-    /// The gratuitous ARP and unsolicited neighbour advertisements that reach the router.
+    /// Captures the gratuitous ARP and unsolicited neighbour advertisements that reach the router.
     pub fn of_announcements() -> Self {
         let filter = "(arp and arp[14:4] = arp[24:4]) or (dst host ff02::1 and ip6[40] = 136)";
         Self::start(Host::Router, filter)
     }
 
-    pub fn frames(&self) -> Vec<Frame> {
+    pub fn frames(&self) -> Vec<CapturedFrame> {
         const FILE_HEADER: usize = 24;
         let bytes = fs::read(&self.file).expect("the capture's file is there");
         let (mut rest, mut frames) = (bytes.get(FILE_HEADER..).unwrap_or_default(), Vec::new());
@@ -65,14 +65,18 @@ impl Capture {
         {
             let [seconds, micros] = [*seconds, *micros].map(u32::from_ne_bytes);
             let at = SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), micros * 1000);
-            frames.push(Frame::parse(at, frame).expect("a captured frame is IP or ARP"));
+            frames.push(CapturedFrame::parse(at, frame).expect("a captured frame is IP or ARP"));
             rest = tail;
         }
         frames
     }
 
     /// Waits for a frame, and returns the first that is `wanted`.
-    pub async fn until(&self, what: &str, wanted: impl Fn(&Frame) -> bool) -> Frame {
+    pub async fn until(
+        &self,
+        what: &str,
+        wanted: impl Fn(&CapturedFrame) -> bool,
+    ) -> CapturedFrame {
         eventually(&format!("the capture has {what}"), async || {
             let frames = self.frames();
             let sources = sources(&frames);
@@ -81,8 +85,9 @@ impl Capture {
         .await
     }
 
-    /// Ends the capture. It fails if it missed a frame, since it could then prove no absence.
-    pub fn finish(mut self) -> Vec<Frame> {
+    /// Ends the capture. Panics if tcpdump missed a frame, because scenarios use captures to prove
+    /// that a packet was never sent.
+    pub fn finish(mut self) -> Vec<CapturedFrame> {
         let mut stop = || {
             kill_process(Pid::from_child(&self.tcpdump), Signal::INT)?;
             let mut summary = String::new();
@@ -100,7 +105,7 @@ impl Capture {
     }
 }
 
-fn sources(frames: &[Frame]) -> BTreeSet<IpAddr> {
+fn sources(frames: &[CapturedFrame]) -> BTreeSet<IpAddr> {
     frames.iter().map(|frame| frame.source).collect()
 }
 
@@ -110,7 +115,7 @@ impl Drop for Capture {
     }
 }
 
-impl Frame {
+impl CapturedFrame {
     fn parse(at: SystemTime, bytes: &[u8]) -> Option<Self> {
         let packet = LaxSlicedPacket::from_ethernet(bytes).ok()?;
         let mac: Vec<_> = bytes[6..12].iter().map(|octet| format!("{octet:02x}")).collect();

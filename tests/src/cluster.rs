@@ -19,7 +19,8 @@ use crate::Host;
 use crate::manifest::Manifest;
 use crate::wait::{eventually, unblock};
 
-/// On everything that a scenario creates, so that its cluster-scoped objects can be removed.
+/// The label on every object that a scenario creates, by which clean-up finds the cluster-scoped
+/// ones.
 pub(crate) const SCENARIO_LABEL: &str = "lodestone.test/scenario";
 
 /// Any kind of object, namespaced or not.
@@ -72,17 +73,17 @@ impl Namespace {
         K::Scope::api(self.client(), &self.name)
     }
 
-    /// The same user, in another namespace.
-    pub fn visiting(&self, namespace: &str) -> Self {
+    /// Returns the same user, acting in another namespace.
+    pub fn in_namespace(&self, namespace: &str) -> Self {
         Self { name: namespace.into(), ..self.clone() }
     }
 
-    /// A new ServiceAccount with the stock `edit` role here, which is what a tenant has.
+    /// Acts as a tenant: a new ServiceAccount with the stock `edit` role in this namespace.
     pub async fn tenant(&self, account: &str) -> Self {
         self.service_account(account, "edit").await
     }
 
-    /// A new ServiceAccount that has the ClusterRole `role` in this namespace.
+    /// Acts as a new ServiceAccount that has the ClusterRole `role` in this namespace.
     pub async fn service_account(&self, account: &str, role: &str) -> Self {
         self.create(Manifest::<ServiceAccount>::new(account)).await;
         let binding = Manifest::<RoleBinding>::new(account).with(json!({
@@ -91,14 +92,14 @@ impl Namespace {
         }));
         self.create(binding).await;
         let account = self.acting_as(account).await;
-        // Every stock role may list these.
+        // Every stock role may list ServiceAccounts, so listing them shows when the role applies.
         let accounts = account.api::<ServiceAccount>();
         eventually("the role is in force", async || Ok(accounts.list(&Default::default()).await?))
             .await;
         account
     }
 
-    /// An existing ServiceAccount of this namespace, with a real token of its own.
+    /// Acts as an existing ServiceAccount of this namespace, with a real token.
     pub async fn acting_as(&self, account: &str) -> Self {
         let (accounts, request) = (self.api::<ServiceAccount>(), TokenRequest::default());
         let issued = accounts.create_token_request(account, &PostParams::default(), &request).await;
@@ -161,7 +162,8 @@ impl Namespace {
         .await
     }
 
-    /// Waits until the object exists and `holds`, and returns it. `what` continues "until it …".
+    /// Waits until the object exists and satisfies `holds`, and returns it. `what` describes the
+    /// condition in the message of a timeout, such as "is Ready".
     pub async fn until<K: Object>(&self, name: &str, what: &str, holds: impl Fn(&K) -> bool) -> K {
         eventually(&format!("{} {name} {what}", K::kind(&())), async || {
             let object = self.api::<K>().get(name).await?;
@@ -189,7 +191,7 @@ async fn connect(token: Option<&str>) -> Result<Client> {
     let kubeconfig = Kubeconfig::read_from(admin_kubeconfig())?;
     let mut config =
         Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-    // One from the environment would be out of reach inside the lab.
+    // A proxy from the environment would be unreachable inside the lab.
     config.proxy_url = None;
     if let Some(token) = token {
         config.auth_info.token = Some(token.into());

@@ -1,11 +1,11 @@
-//! A server of a test's own.
+//! A background process that a test starts.
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-/// Dropping it kills the process.
+/// A child process, which is killed on drop.
 pub struct Daemon(Child);
 
 impl Daemon {
@@ -17,7 +17,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        // These fail only if it has exited already.
+        // Killing and waiting fail only if the process has already exited.
         let _ = (self.0.kill(), self.0.wait());
     }
 }

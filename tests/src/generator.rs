@@ -28,10 +28,10 @@ pub struct Stream {
     /// The Service's address and UDP port
     #[arg(long)]
     pub to: SocketAddr,
-    /// Each has a source port of its own
+    /// How many flows, each with a source port of its own
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=45_000))]
     pub flows: u16,
-    /// Of a frame. pktgen makes those of IPv6 at least 78 bytes
+    /// The size of a frame in bytes. pktgen makes IPv6 frames at least 78 bytes
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(64..=9000))]
     pub size: u16,
     /// Packets a second
@@ -50,7 +50,7 @@ pub enum Generator {
 
 impl Stream {
     pub fn send(&self) -> Result<Generator> {
-        // It fails if the kernel has no such module.
+        // modprobe fails if the kernel has no pktgen, and a packet socket is used instead.
         command("modprobe").arg("pktgen").read().ok();
         if Path::new(PKTGEN).exists() {
             self.by_pktgen().map(|()| Generator::Pktgen)
@@ -75,7 +75,7 @@ impl Stream {
             "count {count}\nratep {rate}\npkt_size {size}\nclone_skb 0\ndst_mac {mac}\n{addresses}\n\
              udp_src_min {FIRST_PORT}\nudp_src_max {}\nudp_dst_min {port}\nudp_dst_max {port}\n\
              flag UDPCSUM",
-            // It leaves out its maximum, unless that is its minimum too.
+            // pktgen excludes the maximum port, unless it equals the minimum.
             if *flows == 1 { last } else { last + 1 }
         );
         tell("kpktgend_0", &format!("add_device {link}"))?;

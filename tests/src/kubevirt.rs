@@ -6,16 +6,16 @@ use serde_json::json;
 use crate::manifest::{Manifest, toolbox};
 use crate::{Host, Namespace, RunningPod};
 
-/// The UID of the VirtualMachineInstance, on each of its launchers.
+/// The label with the UID of the VirtualMachineInstance, on each of its launchers.
 const CREATED_BY: &str = "kubevirt.io/created-by";
-/// The node that the guest runs on.
+/// The label with the node that the guest runs on.
 const NODE_NAME: &str = "kubevirt.io/nodeName";
-/// Only on a launcher that was made as a migration's target.
+/// The label of a launcher that was created as the target of a migration.
 const MIGRATION: &str = "kubevirt.io/migrationJobUID";
-/// Set on the target once the guest runs there.
+/// The annotation that the target gets once the guest runs there.
 const TARGET_STARTED: &str = "kubevirt.io/migration-target-start-timestamp";
 
-/// The launcher in which a VM that names `claim` was started.
+/// The launcher pod in which a VM that names `claim` first starts.
 pub fn launcher(name: &str, node: Host, claim: &str) -> Manifest<Pod> {
     any_launcher(name, node, claim).labelled(NODE_NAME, &node.to_string())
 }

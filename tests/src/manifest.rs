@@ -11,13 +11,13 @@ use xtask::image::Image;
 
 use crate::Host;
 
-/// A port of [`load_balancer`] that differs from its target, the toolbox's HTTP port.
+/// The HTTP port of [`load_balancer`]. It differs from its target port, to exercise translation.
 pub const HTTP: u16 = 80;
 pub const TOOLBOX_HTTP: u16 = 8080;
 pub const UDP_ECHO: u16 = 8081;
 pub const TCP_ECHO: u16 = 8082;
 
-/// An object of kind `K`. It is sent as written, so it may also be one that `K` could not hold.
+/// An object of kind `K` as raw JSON, so that a scenario can also send an invalid one.
 #[derive(Clone, Debug)]
 pub struct Manifest<K> {
     pub(crate) json: Value,
@@ -105,10 +105,11 @@ pub fn toolbox(name: &str) -> Manifest<Deployment> {
         "template": {
             "metadata": {"labels": {"app": name}},
             "spec": {
-                // The lab has no cluster DNS, and the kubelet would warn of that in Events.
+                // The lab has no cluster DNS, and the kubelet would warn about that in Events.
                 "dnsPolicy": "Default",
                 "automountServiceAccountToken": false,
-                // Thousands of Services make more variables than a process can be started with.
+                // With thousands of Services, their environment variables would be too many for a
+                // process to start.
                 "enableServiceLinks": false,
                 "containers": [{
                     "name": "toolbox",
@@ -143,12 +144,13 @@ impl Manifest<Deployment> {
         self.spec(json!({"template": {"metadata": {"labels": {key: value}}}}))
     }
 
-    /// Its pods ask for the claim's addresses whole.
+    /// Annotates the pods so that they get the claim's addresses whole.
     pub fn claiming(self, claim: &str) -> Self {
         self.spec(json!({"template": {"metadata": {"annotations": {CLAIM_ANNOTATION: claim}}}}))
     }
 
-    /// Its pods keep serving while they terminate, until [`Namespace::let_go`](crate::Namespace).
+    /// Makes the pods keep serving while they terminate, until
+    /// [`Namespace::finish_terminating`](crate::Namespace::finish_terminating) is called.
     pub fn lingering(self) -> Self {
         let wait = ["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.2; done"];
         self.container(json!({"lifecycle": {"preStop": {"exec": {"command": wait}}}}))
@@ -161,14 +163,14 @@ impl Manifest<Deployment> {
         self
     }
 
-    /// The pod of the template, under the Deployment's name and with no owner.
+    /// Converts the Deployment to a bare pod with the same name and template.
     pub fn pod(self) -> Manifest<Pod> {
         let name = self.json["metadata"]["name"].as_str().unwrap_or_default();
         Manifest::new(name).with(self.json["spec"]["template"].clone())
     }
 }
 
-/// The pods of the [`toolbox`] called `name` leave as the claim of that name.
+/// An EgressIdentity that gives the pods of the [`toolbox`] called `name` the claim of that name.
 pub fn identity(name: &str) -> Manifest<EgressIdentity> {
     let selector = json!({"matchLabels": {"app": name}});
     Manifest::new(name).spec(json!({"claimName": name, "podSelector": selector}))

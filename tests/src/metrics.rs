@@ -8,7 +8,7 @@ use crate::{Host, Probe, eventually};
 
 pub(crate) const AGENT_PORT: u16 = 9745;
 
-/// One scrape.
+/// The text of one scrape of an agent.
 #[derive(Clone, Debug)]
 pub struct Metrics(String);
 

@@ -11,11 +11,12 @@ use lodestone_api::{LOAD_BALANCER_CLASS, PublicIPClaim};
 use serde_json::{Value, json};
 use xtask::lab::Fabric;
 
+use crate::fake_metallb::FakeMetalLb;
 use crate::manifest::{HTTP, UDP_ECHO, load_balancer, toolbox};
-use crate::stand_in::StandIn;
-use crate::{Family, Host, Namespace, Probe, Pulse, Record, eventually, ingress};
+use crate::{Family, Host, LossReport, Namespace, Probe, UdpStream, eventually, ingress};
 
-/// Names a directory of MetalLB's and Cilium's own CRDs, to use in place of our loose ones.
+/// The environment variable that names a directory of MetalLB's and Cilium's real CRDs, to install
+/// instead of the schemaless ones below.
 pub const REAL_CRDS_VARIABLE: &str = "LODESTONE_PEER_CRDS";
 pub const WITH_METALLB: &str = "provisioners.builtIn={metallb}";
 
@@ -56,13 +57,18 @@ pub async fn install_crds(admin: &Namespace) {
     }
 }
 
-/// Needs the CRDs and the provisioner. Returns what each switch lost, there and back.
-pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) -> Vec<[Record; 2]> {
+/// Switches an address to Lodestone and back `rounds` times, and returns the packet loss of each
+/// switch. The CRDs and the MetalLB provisioner must be installed.
+pub async fn there_and_back(
+    admin: &Namespace,
+    fabric: Fabric,
+    rounds: usize,
+) -> Vec<[LossReport; 2]> {
     let (range, advertisement) = match fabric {
         Fabric::Bgp => ("198.19.200.0/29", "BGPAdvertisement"),
         _ => ("203.0.113.48/29", "L2Advertisement"),
     };
-    // A class outlasts its scenario, so each has a name of its own.
+    // The imported classes are cluster-scoped, so each scenario's pool needs a unique name.
     let pool = admin.name().rsplit('-').next().unwrap_or_default().to_owned() + "-pool";
     let object = |kind, spec| {
         json!({
@@ -85,13 +91,13 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
     });
     admin.create(toolbox("web").on(Host::Node(1))).await;
     let before = admin.create(load_balancer("web").spec(spec)).await;
-    let stand_in = StandIn::new(admin, fabric).expect("the stand-in starts");
+    let fake_metallb = FakeMetalLb::new(admin, fabric).expect("the fake MetalLB starts");
 
     let story = async {
         let address =
             ingress(&admin.until("web", "has an address", |web| !ingress(web).is_empty()).await)[0];
-        let pulse =
-            Pulse::start(SocketAddr::new(address, UDP_ECHO), Duration::from_millis(2)).await;
+        let udp_stream =
+            UdpStream::start(SocketAddr::new(address, UDP_ECHO), Duration::from_millis(2)).await;
         let pooled = async || {
             let spec = admin
                 .kubectl(&["get", "ipaddresspool", &pool, "-ojsonpath={.spec}"])
@@ -102,7 +108,7 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
             let entries = spec["addresses"].as_array().unwrap().iter().filter_map(Value::as_str);
             entries.flat_map(parse_networks).flatten().any(|network| network.contains(&address))
         };
-        // Other scenarios' objects are not this one's to import.
+        // Importing from a file of this namespace's objects leaves other scenarios' alone.
         let saved = admin
             .kubectl(&[
                 "get",
@@ -117,7 +123,7 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
         assert!(import().await.contains("publicipclaim/web created"));
         assert!(!import().await.contains("created"));
         assert_eq!(admin.until_ready("web").await, [address]);
-        assert!(pooled().await && stand_in.announces(address));
+        assert!(pooled().await && fake_metallb.announces(address));
         let live = admin.publicip("import metallb").await.success();
         assert!(live.contains(&object_name(address)), "{live}");
         let claim = admin.get::<PublicIPClaim>("web").await;
@@ -125,12 +131,13 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
         let mut records = Vec::new();
         for _ in 0..rounds {
             let switch = async |class: String, is_ours: bool| {
-                let mark = pulse.mark().await;
+                let mark = udp_stream.mark().await;
                 admin.publicip(&format!("switch {address} --to {class}")).await.success();
                 let page = Probe::from(Host::Client).page(address, HTTP).await.unwrap();
-                // kube-proxy hides the client.
+                // kube-proxy masquerades the client, so the pod sees its address only if we serve
+                // it.
                 assert_eq!(
-                    [page.client == client, !stand_in.announces(address), !pooled().await],
+                    [page.client == client, !fake_metallb.announces(address), !pooled().await],
                     [is_ours; 3]
                 );
 
@@ -143,14 +150,14 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
                     (service.uid(), ingress(&service), service.spec),
                     (before.uid(), vec![address], Some(wanted))
                 );
-                pulse.since(mark).await
+                udp_stream.since(mark).await
             };
             records.push([
                 switch(format!("lodestone-{pool}"), true).await,
                 switch(format!("metallb-{pool}"), false).await,
             ]);
         }
-        assert_eq!(stand_in.ever_given(), [address]);
+        assert_eq!(fake_metallb.ever_given(), [address]);
 
         admin.publicip("release web --yes").await.success();
         admin.publicip(&format!("release {address} --yes")).await.success();
@@ -165,5 +172,5 @@ pub async fn there_and_back(admin: &Namespace, fabric: Fabric, rounds: usize) ->
             .unwrap();
         records
     };
-    stand_in.beside(story).await
+    fake_metallb.run_during(story).await
 }

@@ -9,7 +9,7 @@ pub fn tcp_ports(count: usize, target: u16) -> Value {
     (1..=count).map(|n| json!({"name": format!("p{n}"), "port": n, "targetPort": target})).collect()
 }
 
-/// No host of the lab is in any.
+/// Returns `count` source ranges, none of which contains a host of the lab.
 pub fn source_ranges(family: Family, count: usize) -> Vec<String> {
     let range = |n: usize| match family {
         Family::V4 => format!("100.{}.{}.0/25", 64 + n / 256, n % 256),
@@ -18,7 +18,7 @@ pub fn source_ranges(family: Family, count: usize) -> Vec<String> {
     (0..count).map(range).collect()
 }
 
-/// Each comes to 150 networks.
+/// Returns `count` address ranges, each of which splits into 150 CIDRs.
 pub fn wide_ranges(count: usize) -> Vec<String> {
     let range = |n| format!("3fff:0:{n:x}:1:1:1:1:1-3fff:0:{n:x}:fffe:fffe:fffe:fffe:fffe");
     (0..count).map(range).collect()

@@ -9,20 +9,20 @@ use xtask::process::PATIENCE;
 use crate::{Host, Namespace, unblock};
 
 #[derive(Debug)]
-pub struct Output {
+pub struct PluginOutput {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Output {
+impl PluginOutput {
     #[track_caller]
     pub fn success(self) -> String {
         assert_eq!(self.status, Some(0), "{}\n{}", self.stdout, self.stderr);
         self.stdout
     }
 
-    /// Returns the last line of the error.
+    /// Asserts that the command failed, and returns the last line of its error.
     #[track_caller]
     pub fn failure(self) -> String {
         assert_eq!(self.status, Some(1), "{}\n{}", self.stdout, self.stderr);
@@ -36,12 +36,12 @@ impl Output {
 }
 
 impl Namespace {
-    /// `line` is split at spaces.
-    pub async fn publicip(&self, line: &str) -> Output {
+    /// Runs the plugin as this user, with the arguments in `line` split at spaces.
+    pub async fn publicip(&self, line: &str) -> PluginOutput {
         self.publicip_on(Host::Control, line, "").await
     }
 
-    pub async fn publicip_on(&self, host: Host, line: &str, input: &str) -> Output {
+    pub async fn publicip_on(&self, host: Host, line: &str, input: &str) -> PluginOutput {
         let (mut kubectl, input) = (host.command("kubectl"), input.to_owned());
         kubectl.args([
             "publicip",
@@ -56,13 +56,13 @@ impl Namespace {
         kubectl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let run = move || {
             let mut child = kubectl.spawn()?;
-            // One that asks nothing may have ended already.
+            // A command that reads no input may already have exited, so the write may fail.
             child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
             child.wait_with_output()
         };
         let output = unblock(run).await.expect("kubectl runs");
         let [stdout, stderr] = [output.stdout, output.stderr]
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Output { status: output.status.code(), stdout, stderr }
+        PluginOutput { status: output.status.code(), stdout, stderr }
     }
 }

@@ -12,19 +12,19 @@ use tokio::time::timeout;
 use xtask::process::Run;
 
 use crate::wait::{eventually, unblock};
-use crate::{Family, Host, Place, Server};
+use crate::{Family, Host, Netns, Server};
 
-/// Room for several retransmissions on a busy machine.
+/// The default timeout, which allows several retransmissions on a busy machine.
 const PATIENT: Duration = Duration::from_secs(20);
 const IMPATIENT: Duration = Duration::from_secs(1);
-/// Room for TCP's back-off after an outage.
+/// A timeout that outlasts TCP's back-off after an outage.
 const ENDURING: Duration = Duration::from_secs(120);
 pub(crate) const DISCARD_PORT: u16 = 9;
 
-/// Sends from one place.
+/// A client that sends from one network namespace.
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
-    place: Place,
+    netns: Netns,
     source: Option<SocketAddr>,
     limit: Duration,
 }
@@ -37,14 +37,14 @@ pub struct Page {
     pub client: IpAddr,
 }
 
-impl<P: Into<Place>> From<P> for Probe {
-    fn from(place: P) -> Self {
-        Self { place: place.into(), source: None, limit: PATIENT }
+impl<P: Into<Netns>> From<P> for Probe {
+    fn from(netns: P) -> Self {
+        Self { netns: netns.into(), source: None, limit: PATIENT }
     }
 }
 
 impl Probe {
-    /// Gives up after a second: for polling, and where no answer is expected.
+    /// Shortens the timeout to a second, for polling and for cases that expect no reply.
     pub fn impatient(self) -> Self {
         Self { limit: IMPATIENT, ..self }
     }
@@ -60,7 +60,7 @@ impl Probe {
 
     pub async fn connect(self, address: IpAddr, port: u16) -> Result<Connection> {
         let open = if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 };
-        let socket = self.place.within(open)??;
+        let socket = self.netns.within(open)??;
         socket.set_reuseaddr(self.source.is_some())?;
         self.source.map_or(Ok(()), |source| socket.bind(source))?;
         let server = SocketAddr::new(address, port);
@@ -69,7 +69,7 @@ impl Probe {
         Ok(Connection { stream, server, probe: self })
     }
 
-    /// The body of a successful HTTP response.
+    /// Sends an HTTP GET, and returns the body if the status is 200.
     pub async fn get(self, address: IpAddr, port: u16, path: &str) -> Result<String> {
         let Connection { mut stream, server, .. } = self.connect(address, port).await?;
         self.limited(server, async {
@@ -87,14 +87,14 @@ impl Probe {
         .await
     }
 
-    /// Asks a toolbox pod who it is, and whom it sees.
+    /// Asks a toolbox pod for its name and for the source address that it sees.
     pub async fn page(self, address: IpAddr, port: u16) -> Result<Page> {
         let body = self.get(address, port, "/").await?;
         let (pod, client) = body.trim().split_once(' ').context("the page is not the toolbox's")?;
         Ok(Page { pod: pod.into(), client: client.parse()? })
     }
 
-    /// A UDP socket that talks only to this address and port.
+    /// Opens a UDP socket that is connected to this address and port.
     pub fn udp(self, address: IpAddr, port: u16) -> Result<UdpSocket> {
         let any: IpAddr = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
@@ -102,7 +102,7 @@ impl Probe {
             Ipv6Addr::UNSPECIFIED.into()
         };
         let source = self.source.unwrap_or((any, 0).into());
-        let socket = self.place.within(|| std::net::UdpSocket::bind(source))??;
+        let socket = self.netns.within(|| std::net::UdpSocket::bind(source))??;
         socket.connect((address, port))?;
         socket.set_nonblocking(true)?;
         Ok(UdpSocket::from_std(socket)?)
@@ -116,7 +116,7 @@ impl Probe {
         Ok(())
     }
 
-    /// Returns the answer. As a UDP application would, it sends again after each second of silence.
+    /// Sends a datagram and returns the reply, retrying after each second of silence.
     pub async fn ask(self, socket: &UdpSocket, datagram: &[u8]) -> Result<Vec<u8>> {
         let mut answer = vec![0; datagram.len() + 64];
         self.limited(socket.peer_addr()?, async {
@@ -130,8 +130,8 @@ impl Probe {
         .await
     }
 
-    /// Connects to a [`Server`], and returns the source that it saw too.
-    pub async fn call(self, server: SocketAddr) -> Result<(Connection, SocketAddr)> {
+    /// Connects to a [`Server`], and also returns the source address that the server saw.
+    pub async fn connect_to_server(self, server: SocketAddr) -> Result<(Connection, SocketAddr)> {
         let mut connection = self.connect(server.ip(), server.port()).await?;
         let (mut reader, mut line) = (BufReader::new(&mut connection.stream), String::new());
         self.limited(server, async { Ok(reader.read_line(&mut line).await?) }).await?;
@@ -143,14 +143,15 @@ impl Probe {
         Ok(String::from_utf8(self.ask(socket, b"who?").await?)?.trim().parse()?)
     }
 
-    /// Over TCP and UDP, `server` answers, and sees each of `addresses` in its family.
+    /// Checks that `server` is reached over TCP and UDP, and sees each of `addresses` as the source
+    /// in its family.
     pub async fn leaves_as(self, addresses: &[IpAddr], server: &Server) -> Result<()> {
         for &address in addresses {
             let server = server.at(Family::of(address));
-            let (mut connection, over_tcp) = self.call(server).await?;
+            let (mut connection, over_tcp) = self.connect_to_server(server).await?;
             let over_udp = self.seen_over_udp(&self.udp(server.ip(), server.port())?).await?;
             for seen in [over_tcp.ip(), over_udp.ip()] {
-                ensure!(seen == address, "{} leaves as {seen}, not {address}", self.place);
+                ensure!(seen == address, "{} leaves as {seen}, not {address}", self.netns);
             }
             connection.echo(20_000).await?;
         }
@@ -159,7 +160,7 @@ impl Probe {
 
     /// Expects an answer to an ICMP echo request.
     pub async fn ping(self, address: IpAddr) -> Result<()> {
-        let mut ping = self.place.command("busybox");
+        let mut ping = self.netns.command("busybox");
         ping.args(["ping", "-c1", "-W1", &address.to_string()]);
         let tries = self.limit.as_secs();
         unblock(move || (1..tries).fold(ping.read(), |so_far, _| so_far.or_else(|_| ping.read())))
@@ -167,11 +168,11 @@ impl Probe {
             .map(drop)
     }
 
-    /// A socket for another IP protocol. In IPv4, what it receives starts with the IP header.
+    /// Opens a raw socket for an IP protocol. In IPv4, received packets start with the IP header.
     pub fn raw(self, family: Family, protocol: i32) -> Result<UdpSocket> {
         let domain = if family == Family::V4 { Domain::IPV4 } else { Domain::IPV6 };
         let open = || Socket::new(domain, Type::RAW.nonblocking(), Some(protocol.into()));
-        Ok(UdpSocket::from_std(self.place.within(open)??.into())?)
+        Ok(UdpSocket::from_std(self.netns.within(open)??.into())?)
     }
 
     async fn limited<T>(
@@ -180,7 +181,7 @@ impl Probe {
         exchange: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let outcome = timeout(self.limit, exchange).await.context("no answer").flatten();
-        outcome.with_context(|| format!("from {} to {server}", self.place))
+        outcome.with_context(|| format!("from {} to {server}", self.netns))
     }
 }
 
@@ -193,7 +194,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Ends it with a reset, where dropping it sends a FIN.
+    /// Closes the connection with a reset. Dropping it would send a FIN.
     pub fn reset(self) {
         let socket = socket2::SockRef::from(&self.stream);
         socket.set_linger(Some(Duration::ZERO)).expect("it takes the option");
@@ -213,14 +214,14 @@ impl Connection {
     }
 }
 
-/// Its period is prime, so that a lost or repeated segment shows.
+/// Returns a payload whose period is prime, so that a lost or repeated segment changes it.
 fn pattern(size: usize) -> Vec<u8> {
     (0..251).cycle().take(size).collect()
 }
 
 /// The node that answers ARP or NDP for an address on the public segment, if any does.
 ///
-/// `control` asks, so the router's neighbour table stays as the product left it.
+/// The request comes from `control`, so that it does not change the router's neighbour table.
 pub async fn neighbour(address: IpAddr) -> Option<Host> {
     let ip = async |verb: &str| {
         let mut ip = Host::Control.command("ip");
@@ -234,7 +235,7 @@ pub async fn neighbour(address: IpAddr) -> Option<Host> {
     eventually(&format!("control has resolved {address} or given up"), async || {
         let entries: Value = serde_json::from_str(&ip("show").await?)?;
         if entries[0].is_null() {
-            // The kernel may discard a failed entry between two looks at it.
+            // The kernel may discard a failed entry between two polls, so resolve it again.
             socket.send(&[]).await?;
         }
         if entries[0]["state"][0] == "FAILED" {

@@ -1,4 +1,4 @@
-//! A scenario's share of the running lab: its turn, its namespaces, and cleaning up after it.
+//! A scenario's share of the running lab: its lock, its namespaces and its clean-up.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -30,8 +30,8 @@ pub struct Scenario {
     namespaces: RefCell<Vec<String>>,
     restores_lab: bool,
     cleans_up: bool,
-    /// A file lock, so that it also holds between test processes.
-    _turn: File,
+    /// The shared or exclusive lock on the lab. It is a file lock, so it works across processes.
+    _lock: File,
 }
 
 /// A scenario that has the lab to itself, and may disturb it. The lab is restored when it ends.
@@ -48,7 +48,7 @@ impl Scenario {
 
     async fn start(exclusive: bool) -> Self {
         let lab = Lab::attach().unwrap_or_else(|error| panic!("{error:#}"));
-        // Only this thread joins the lab's network. Others would connect from the machine's own.
+        // Only this thread enters the lab's network namespace, so the runtime must have no others.
         let flavor = Handle::current().runtime_flavor();
         assert_eq!(flavor, RuntimeFlavor::CurrentThread, "a scenario is a plain #[tokio::test]");
         Host::Control.enter().expect("the lab has a control host");
@@ -58,14 +58,14 @@ impl Scenario {
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
             .expect("the limit rises");
 
-        let turn = File::create(state_dir().join("scenarios.lock")).expect("the lock file opens");
-        if exclusive { turn.lock() } else { turn.lock_shared() }.expect("the lab is locked");
+        let lock = File::create(state_dir().join("scenarios.lock")).expect("the lock file opens");
+        if exclusive { lock.lock() } else { lock.lock_shared() }.expect("the lab is locked");
 
         let name = unique_name(thread::current().name().unwrap_or_default());
         let home = Namespace::as_admin(&name, &name).await;
         let namespaces = RefCell::default();
         let scenario =
-            Self { lab, home, namespaces, restores_lab: exclusive, cleans_up: true, _turn: turn };
+            Self { lab, home, namespaces, restores_lab: exclusive, cleans_up: true, _lock: lock };
         scenario.add_namespace(&name).await;
         scenario
     }
@@ -79,7 +79,7 @@ impl Scenario {
         format!("{}-{suffix}", self.home.name())
     }
 
-    /// Another fresh namespace, as for a second tenant.
+    /// Creates another namespace, such as for a second tenant.
     pub async fn another_namespace(&self, suffix: &str) -> Namespace {
         self.add_namespace(&self.unique(suffix)).await
     }
@@ -87,13 +87,13 @@ impl Scenario {
     async fn add_namespace(&self, name: &str) -> Namespace {
         self.home.create(Manifest::<NamespaceObject>::new(name)).await;
         self.namespaces.borrow_mut().push(name.into());
-        let namespace = self.home.visiting(name);
-        // Pods are refused until this exists.
+        let namespace = self.home.in_namespace(name);
+        // The API server refuses pods until the default ServiceAccount exists.
         namespace.until::<ServiceAccount>("default", "exists", |_| true).await;
         namespace
     }
 
-    /// Deletions finish in the background, while the next scenario runs.
+    /// Starts deleting the scenario's objects. They finish going while the next scenario runs.
     fn remove_objects(&self) -> Result<()> {
         let kubectl = |args: &[&str]| self.lab.kubectl().args(args).read();
         let selector = format!("--selector={SCENARIO_LABEL}={}", self.home.name());
@@ -150,8 +150,9 @@ impl Deref for Scenario {
 }
 
 impl Exclusive {
-    /// For a benchmark, whose lab goes with it: removing its thousands of objects would take minutes.
-    pub fn ending_the_lab(mut self) -> Self {
+    /// Skips the clean-up. A benchmark's lab is torn down anyway, and removing its thousands of
+    /// objects would take minutes.
+    pub fn without_clean_up(mut self) -> Self {
         self.0.cleans_up = false;
         self
     }
@@ -183,7 +184,7 @@ impl Deref for Exclusive {
     }
 }
 
-/// The start of the test's name and a random tail, short enough to take a suffix.
+/// Returns the start of the test's name plus a random part, short enough to take a suffix.
 fn unique_name(test: &str) -> String {
     let function = test.rsplit("::").next().unwrap_or(test);
     let words: String = function.replace('_', "-").chars().take(30).collect();

@@ -1,4 +1,4 @@
-//! A server beyond the router that tells its callers whom it sees.
+//! A server beyond the router that tells each client which source address it sees.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -9,14 +9,15 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 
-use crate::{Capture, Family, Host, Place};
+use crate::{Capture, Family, Host, Netns};
 
 const PORT: u16 = 7000;
 
-/// It has addresses of its own on `client`, so all that goes to them is its scenario's doing.
+/// Each server has its own addresses on the host `client`, so a capture of them shows only one
+/// scenario's packets.
 ///
-/// Over TCP it sends a line with the caller's address and port, and then echoes. Over UDP it
-/// answers with that line.
+/// Over TCP the server sends a line with the peer's address and port, and then echoes. Over UDP it
+/// replies with that line.
 pub struct Server {
     addresses: [IpAddr; 2],
     _tasks: JoinSet<io::Result<()>>,
@@ -27,8 +28,8 @@ impl Server {
         static NEXT: AtomicU8 = AtomicU8::new(100);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let addresses = [format!("198.51.100.{number}"), format!("2001:db8:100::{number}")];
-        // Deprecated, so that the client never picks it as a source.
-        Place::from(Host::Client).ip(&format!(
+        // The IPv6 address is deprecated, so that the client never picks it as a source.
+        Netns::from(Host::Client).ip(&format!(
             "address replace {}/24 dev eth0\naddress replace {}/64 dev eth0 preferred_lft 0 nodad",
             addresses[0], addresses[1]
         ));
@@ -51,7 +52,7 @@ impl Server {
         Capture::start(Host::Router, &self.filter())
     }
 
-    /// Its packets, in tcpdump's language. Neighbour discovery is left out.
+    /// Returns a tcpdump filter for packets to this server, other than neighbour discovery.
     pub fn filter(&self) -> String {
         let [v4, v6] = self.addresses;
         format!("ip dst host {v4} or (dst host {v6} and not (icmp6 and ip6[40] >= 133))")
@@ -70,22 +71,22 @@ fn listen(address: SocketAddr) -> Result<(TcpListener, UdpSocket)> {
 
 async fn accept(listener: TcpListener) -> io::Result<()> {
     loop {
-        let (stream, caller) = listener.accept().await?;
-        tokio::spawn(greet_and_echo(stream, caller));
+        let (stream, peer) = listener.accept().await?;
+        tokio::spawn(greet_and_echo(stream, peer));
     }
 }
 
-async fn greet_and_echo(mut stream: TcpStream, caller: SocketAddr) -> io::Result<u64> {
+async fn greet_and_echo(mut stream: TcpStream, peer: SocketAddr) -> io::Result<u64> {
     stream.set_nodelay(true)?;
-    stream.write_all(format!("{caller}\n").as_bytes()).await?;
+    stream.write_all(format!("{peer}\n").as_bytes()).await?;
     let (mut reader, mut writer) = stream.split();
     tokio::io::copy(&mut reader, &mut writer).await
 }
 
 async fn answer(socket: UdpSocket) -> io::Result<()> {
     loop {
-        let (_, caller) = socket.recv_from(&mut [0; 64]).await?;
-        // There may be no way back to a forged source.
-        socket.send_to(format!("{caller}\n").as_bytes(), caller).await.ok();
+        let (_, peer) = socket.recv_from(&mut [0; 64]).await?;
+        // Sending fails if the source was forged and has no route.
+        socket.send_to(format!("{peer}\n").as_bytes(), peer).await.ok();
     }
 }

@@ -30,9 +30,9 @@ pub fn run() -> Result<()> {
         let own = [xtask.get_program()].into_iter().chain(xtask.get_args()).map(OsString::from);
         own.chain(more.iter().map(OsString::from)).collect::<Vec<_>>()
     };
-    let stage = Stage::new(words(&["kubectl", "--"]), words(&["exec", "client", "--"]));
-    stage.tell_story()?;
-    stage.show_outbound_identity(build.binary("lodestone-toolbox")?)?;
+    let demo = Demo::new(words(&["kubectl", "--"]), words(&["exec", "client", "--"]));
+    demo.main_story()?;
+    demo.show_outbound_identity(build.binary("lodestone-toolbox")?)?;
     println!();
     progress::step("Removing the lab. To explore one yourself: cargo xtask lab up");
     drop(lab);
@@ -40,12 +40,12 @@ pub fn run() -> Result<()> {
 }
 
 /// All that the story needs of a cluster: how to run kubectl, and how to run a command outside it.
-pub struct Stage {
+pub struct Demo {
     kubectl: Vec<OsString>,
     on_client: Vec<OsString>,
 }
 
-impl Stage {
+impl Demo {
     pub fn new(
         kubectl: impl IntoIterator<Item: Into<OsString>>,
         on_client: impl IntoIterator<Item: Into<OsString>>,
@@ -56,7 +56,7 @@ impl Stage {
         }
     }
 
-    pub fn tell_story(&self) -> Result<()> {
+    pub fn main_story(&self) -> Result<()> {
         say(
             "Claim an address in each family. The claim holds them, whatever happens to workloads.",
         );

@@ -84,7 +84,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { on_client: None } => demo::run(),
         Task::Demo { on_client: Some(command) } => {
-            demo::Stage::new(["kubectl"], command.split_whitespace()).tell_story()
+            demo::Demo::new(["kubectl"], command.split_whitespace()).main_story()
         }
         Task::Test(selection) => check::run(&selection),
         Task::Bench { arguments } => bench(arguments),

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 use xtask::process::Run;
 
-use super::{Cable, Daemon, Neighbour, RUN, Route, Table, line_if};
+use super::{Cable, Daemon, LearnedRoute, Neighbour, RUN, Table, line_if};
 
 pub fn configuration(neighbour: &Neighbour) -> String {
     let Neighbour { address, node_asn, router_asn, port, .. } = neighbour;
@@ -46,10 +46,10 @@ fn ask(cable: &Cable, question: &str) -> Result<String> {
 }
 
 pub fn table(cable: &Cable) -> Result<Table> {
-    let mut routes: Vec<(String, Route)> = Vec::new();
+    let mut routes: Vec<(String, LearnedRoute)> = Vec::new();
     for line in ask(cable, "show route all where source = RTS_BGP")?.lines() {
         if let Some((prefix, _)) = line.split_once(' ').filter(|(word, _)| word.contains('/')) {
-            routes.push((prefix.into(), Route::default()));
+            routes.push((prefix.into(), LearnedRoute::default()));
         }
         let Some((name, value)) = line.trim().split_once(": ") else { continue };
         let route = &mut routes.last_mut().context("an attribute of no route")?.1;

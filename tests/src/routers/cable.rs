@@ -1,4 +1,5 @@
-//! Two unnamed network namespaces, which end with their last process.
+//! The node's and the router's network namespaces, joined by a veth pair. They have no names, so
+//! they go with their last process.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,7 +11,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use xtask::process::{Run, command};
 
-/// Private to the thread, and to what it starts.
+/// A tmpfs that only the test's thread and its child processes see.
 pub const RUN: &str = "/run";
 pub(super) const PINS: &str = "/sys/fs/bpf";
 pub(super) const LINK: u32 = 10;
@@ -51,7 +52,8 @@ impl Cable {
     }
 
     fn configure(&self, on: impl Fn(&'static str) -> Command, link: &str, host: u8) -> Result<()> {
-        // As on the lab's switch: finished checksums, and a way in for frames from XDP.
+        // As on the lab's switch, checksums must be complete, and a veth needs GRO to receive
+        // frames from XDP.
         on("ethtool").args(["--features", link, "tx", "off", "gro", "on"]).read()?;
         let mut commands = format!("link set lo up\nlink set {link} up\n");
         if self.is_numbered {
@@ -67,7 +69,7 @@ impl Cable {
         nsenter
     }
 
-    /// A socket that `work` opens stays at the router's end.
+    /// Calls `work` in the router's namespace. A socket that it opens stays there.
     pub fn within_router<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let enter_and_work = || {
             move_into_link_name_space(self.router.as_fd(), Some(LinkNameSpaceType::Network))?;

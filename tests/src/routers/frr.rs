@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use xtask::process::{Run, command, wait_until};
 
-use super::{Cable, Daemon, Neighbour, RUN, Route, Table, line_if};
+use super::{Cable, Daemon, LearnedRoute, Neighbour, RUN, Table, line_if};
 
 pub fn start(cable: &Cable, file: &str, port: u16) -> Result<Vec<Daemon>> {
     let directory = format!("{RUN}/frr");
@@ -66,13 +66,13 @@ pub fn table(cable: &Cable) -> Result<Table> {
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             let communities =
                 ["community", "largeCommunity"].map(|kind| text(&path[kind]["string"]));
-            let route = Route {
+            let route = LearnedRoute {
                 next_hop: text(&path["nexthops"][0]["ip"]),
                 path: text(&path["aspath"]["string"]).replace("Local", ""),
                 communities: communities.join(" ").trim().into(),
                 local_preference: path["locPrf"].as_u64().unwrap_or(100),
             };
-            // One with a next hop that FRR cannot reach would carry no traffic.
+            // A route whose next hop FRR cannot reach would carry no traffic, so it is left out.
             table.extend((path["valid"] == true).then(|| (prefix.clone(), route)));
         }
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use xtask::process::Run;
 
-use super::{Cable, Daemon, Neighbour, Route, Table, line_if};
+use super::{Cable, Daemon, LearnedRoute, Neighbour, Table, line_if};
 
 pub fn configuration(neighbour: &Neighbour) -> String {
     let family = |name| {
@@ -49,7 +49,7 @@ pub fn table(cable: &Cable) -> Result<Table> {
     Ok(table)
 }
 
-fn route(attributes: &Value) -> Route {
+fn route(attributes: &Value) -> LearnedRoute {
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let of_type = |code: u8| {
         items(attributes)
@@ -63,7 +63,7 @@ fn route(attributes: &Value) -> Route {
         .chain(large.map(|c| format!("{}:{}:{}", c["ASN"], c["LocalData1"], c["LocalData2"])))
         .collect();
     let path = items(&of_type(2)["as_paths"][0]["asns"]);
-    Route {
+    LearnedRoute {
         next_hop: [3, 14].map(of_type).iter().filter_map(|a| a["nexthop"].as_str()).collect(),
         path: path.iter().map(Value::to_string).collect::<Vec<_>>().join(" "),
         communities: communities.join(" "),

@@ -1,4 +1,4 @@
-//! One node and one real router on a cable, with no cluster. The calling thread becomes the node.
+//! One node and one real router on a veth pair, with no cluster. The calling thread is the node.
 //!
 //! ```text
 //! node eth0 ── wire router      192.0.2.11 ── .1      2001:db8::11 ── ::1      fe80::ff:fe00:11 ── :1
@@ -16,11 +16,11 @@ use anyhow::Result;
 use xtask::process::wait_until;
 
 pub use self::cable::{Cable, RUN};
-pub use self::node::{Hook, Node, announced, peer, policy};
+pub use self::node::{IngressHook, RoutingNode, announced, peer, policy};
 use crate::Daemon;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Make {
+pub enum RouterKind {
     Bird,
     Frr,
     GoBgp,
@@ -66,79 +66,79 @@ impl Neighbour {
 
 /// A route in the router's own table.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Route {
+pub struct LearnedRoute {
     pub next_hop: String,
     pub path: String,
-    /// Standard ones and then large ones, as `1:2 1:2:3`.
+    /// The standard communities and then the large ones, written as `1:2 1:2:3`.
     pub communities: String,
-    /// 100 if it has none.
+    /// The local preference, or 100 if the route has none.
     pub local_preference: u64,
 }
 
-/// By prefix.
-pub type Table = BTreeMap<String, Route>;
+/// A router's routes, keyed by prefix.
+pub type Table = BTreeMap<String, LearnedRoute>;
 
-/// Dropping it kills the router's processes.
+/// A running router, whose processes are killed on drop.
 pub struct Router<'a> {
-    make: Make,
+    kind: RouterKind,
     cable: &'a Cable,
     _daemons: Vec<Daemon>,
 }
 
 impl<'a> Router<'a> {
-    pub fn start(make: Make, cable: &'a Cable, neighbour: &Neighbour) -> Result<Self> {
-        let configuration = match make {
-            Make::Bird => bird::configuration(neighbour),
-            Make::Frr => frr::configuration(neighbour),
-            Make::GoBgp => gobgp::configuration(neighbour),
+    pub fn start(kind: RouterKind, cable: &'a Cable, neighbour: &Neighbour) -> Result<Self> {
+        let configuration = match kind {
+            RouterKind::Bird => bird::configuration(neighbour),
+            RouterKind::Frr => frr::configuration(neighbour),
+            RouterKind::GoBgp => gobgp::configuration(neighbour),
         };
-        Self::configured(make, cable, &configuration, neighbour.port)
+        Self::configured(kind, cable, &configuration, neighbour.port)
     }
 
-    /// Only FRR needs `port` apart from its configuration.
+    /// Starts a router from a ready configuration. Only FRR uses `port`, which it takes as a flag.
     pub fn configured(
-        make: Make,
+        kind: RouterKind,
         cable: &'a Cable,
         configuration: &str,
         port: u16,
     ) -> Result<Self> {
         let file = format!("{RUN}/router.conf");
         std::fs::write(&file, configuration)?;
-        let _daemons = match make {
-            Make::Bird => bird::start(cable, &file),
-            Make::Frr => frr::start(cable, &file, port),
-            Make::GoBgp => gobgp::start(cable, &file),
+        let _daemons = match kind {
+            RouterKind::Bird => bird::start(cable, &file),
+            RouterKind::Frr => frr::start(cable, &file, port),
+            RouterKind::GoBgp => gobgp::start(cable, &file),
         }?;
-        let router = Self { make, cable, _daemons };
+        let router = Self { kind, cable, _daemons };
         wait_until("the router answers", || Ok(router.table().is_ok()))?;
         Ok(router)
     }
 
-    /// What it has learned from the node.
+    /// Returns the routes that the router has learned from the node.
     pub fn table(&self) -> Result<Table> {
-        match self.make {
-            Make::Bird => bird::table(self.cable),
-            Make::Frr => frr::table(self.cable),
-            Make::GoBgp => gobgp::table(self.cable),
+        match self.kind {
+            RouterKind::Bird => bird::table(self.cable),
+            RouterKind::Frr => frr::table(self.cable),
+            RouterKind::GoBgp => gobgp::table(self.cable),
         }
     }
 
     /// How many times BFD has gone down, or `None` while it is not up.
     pub fn bfd_failures(&self) -> Result<Option<u64>> {
-        match self.make {
-            Make::Bird => bird::bfd_failures(self.cable),
-            Make::Frr => frr::bfd_failures(self.cable),
-            Make::GoBgp => anyhow::bail!("GoBGP has no BFD"),
+        match self.kind {
+            RouterKind::Bird => bird::bfd_failures(self.cable),
+            RouterKind::Frr => frr::bfd_failures(self.cable),
+            RouterKind::GoBgp => anyhow::bail!("GoBGP has no BFD"),
         }
     }
 }
 
-/// Its output goes to a file in [`RUN`].
+/// Starts a daemon, and logs its output to a file in [`RUN`].
 pub fn start(name: &str, command: &mut std::process::Command) -> Result<Daemon> {
     Ok(Daemon::start(command, format!("{RUN}/{name}.log"))?)
 }
 
-/// The line if it is wanted, for configuration files.
+/// Returns `line` or nothing, for optional lines of a configuration file.
 fn line_if(is_wanted: bool, line: &str) -> &str {
     if is_wanted { line } else { "" }
 }

@@ -1,4 +1,4 @@
-//! The agent's routing and its datapath, told what to do as the controller would tell them.
+//! The agent's routing and its datapath, fed with updates like the controller's.
 
 use std::fmt::Debug;
 use std::path::Path;
@@ -18,33 +18,34 @@ use super::{Cable, Neighbour};
 
 const NAME: &str = "node1";
 
-#[derive(Clone, Copy)]
-pub enum Hook {
+/// Where the datapath takes packets from the wire.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum IngressHook {
     Xdp,
     Tc,
 }
 
-pub struct Node {
-    /// Dropping them is the node's death.
+pub struct RoutingNode {
+    /// The eBPF programs. A test drops them to simulate the node's death.
     pub programs: Option<Ebpf>,
-    /// Dropping it is the agent's exit.
+    /// The agent's routing. A test drops it to simulate the agent's exit.
     pub agent: Option<Routing>,
     host: Host,
     revision: u64,
 }
 
-impl Node {
-    pub fn new(cable: &Cable, hook: Hook) -> Result<Self> {
+impl RoutingNode {
+    pub fn new(cable: &Cable, hook: IngressHook) -> Result<Self> {
         let limits =
             Limits { max_addresses: 16, max_flows: 16, own_counter_bytes: 0, entries: Some(4096) };
         let mut opened = Datapath::open(Path::new(PINS), limits, false)?;
         match hook {
-            Hook::Xdp => {
+            IngressHook::Xdp => {
                 let program = datapath::xdp(&mut opened.programs)?;
                 program.load()?;
                 program.attach(c"eth0", XdpMode::Driver)?;
             }
-            Hook::Tc => {
+            IngressHook::Tc => {
                 tc::qdisc_add_clsact(c"eth0")?;
                 let program = datapath::classifier(&mut opened.programs, TC_INGRESS)?;
                 program.load()?;
@@ -64,7 +65,7 @@ impl Node {
         Ok(Self { programs: Some(opened.programs), agent: None, host, revision: 0 })
     }
 
-    /// Starts the agent if it is not running.
+    /// Applies a snapshot, after starting the agent if it is not running.
     pub fn snapshot(
         &mut self,
         peers: Vec<wire::Peer>,
@@ -95,7 +96,7 @@ impl Node {
         self.apply(wire::Update { peers: vec![peer], ..Default::default() });
     }
 
-    /// The first peer's, by name.
+    /// Returns the session of the peer whose name sorts first.
     pub fn session(&mut self) -> wire::Session {
         let reports = self.agent.as_mut().map(|agent| agent.report(self.revision));
         reports.into_iter().flatten().next().unwrap_or_default()
@@ -105,7 +106,7 @@ impl Node {
         self.until(|node| Ok(node.session()), holds)
     }
 
-    /// Waits until what `look` sees is as wanted, and returns it.
+    /// Polls `look` until its result satisfies `holds`, and returns that result.
     pub fn until<T: Debug>(
         &mut self,
         look: impl Fn(&mut Self) -> Result<T>,
@@ -147,7 +148,7 @@ pub fn peer(neighbour: &Neighbour) -> wire::Peer {
         hold_seconds: 90,
         restart_seconds: 600,
         password: neighbour.password.map(|key| wire::Password { key: key.into() }),
-        // Slow enough for a busy machine.
+        // The BFD timers are slow enough for a busy machine.
         bfd: neighbour.bfd.then_some(wire::Bfd { interval_milliseconds: 400, multiplier: 4 }),
         ..Default::default()
     }

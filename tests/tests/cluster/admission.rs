@@ -1,4 +1,4 @@
-//! Who may choose a Service's address. Writes that only ask for a verdict are dry runs.
+//! Who may choose a Service's address. Writes that only test the policy are dry runs.
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
@@ -65,7 +65,7 @@ async fn a_service_that_has_a_pin_stays_editable() {
     let pinned = json!({"loadBalancerIP": OUTSIDE, "externalIPs": [OUTSIDE, "198.51.100.78"]});
     scenario.create(load_balancer("web").annotated(PIN, OUTSIDE).spec(pinned)).await;
 
-    // The tenant cannot change the pins or add to them,
+    // The tenant cannot change the pins or add to them.
     until_refused(&tenant, &pin(IN_CLASS), PIN).await;
     refused(&tenant, &json!({"spec": {"loadBalancerIP": IN_CLASS}}), "spec.loadBalancerIP")
         .await
@@ -73,7 +73,7 @@ async fn a_service_that_has_a_pin_stays_editable() {
     let one_more = json!({"spec": {"externalIPs": [OUTSIDE, IN_CLASS]}});
     refused(&tenant, &one_more, "spec.externalIPs").await.unwrap();
 
-    // but can change everything else, and take pins away.
+    // The tenant can change everything else, and can remove pins.
     for change in [
         json!({"spec": {"selector": {"app": "other"}, "ports": [{"port": 443}]}}),
         annotation("example.com/owner", "web team"),
@@ -117,8 +117,8 @@ async fn the_controller_is_known_by_its_namespace_and_name() {
     let subject =
         json!({"kind": "ServiceAccount", "name": "lodestone-controller", "namespace": NAMESPACE});
     scenario.create(binding::<RoleBinding>("controller", ("ClusterRole", "edit"), subject)).await;
-    let controller = scenario.visiting(NAMESPACE).acting_as("lodestone-controller").await;
-    until_admitted(&controller.visiting(scenario.name()), &pin(IN_CLASS)).await;
+    let controller = scenario.in_namespace(NAMESPACE).acting_as("lodestone-controller").await;
+    until_admitted(&controller.in_namespace(scenario.name()), &pin(IN_CLASS)).await;
 }
 
 #[tokio::test]
@@ -184,7 +184,7 @@ async fn a_gitops_account_pins_only_addresses_outside_every_class() {
     scenario.create(class(&second, &["192.0.2.10-192.0.2.20"])).await;
     let flux = scenario.tenant("flux").await;
     let account = format!("{{{}/flux}}", scenario.name());
-    // Being on the allowlist as well does not lift the limit.
+    // A GitOps account stays restricted even if it is also on the allowlist.
     let settings = ["gitOpsServiceAccounts", "allow.serviceAccounts"]
         .map(|key| format!("admission.{key}={account}"));
     scenario.helm_upgrade(&[&settings[0], &settings[1]]).await;
@@ -224,7 +224,7 @@ async fn a_gitops_account_pins_only_addresses_outside_every_class() {
     }
 
     // With no controller to publish a class's new range, no address can be shown to be outside it.
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     system.patch::<Deployment>("lodestone-controller", json!({"spec": {"replicas": 0}})).await;
     let controllers = "--selector=app.kubernetes.io/component=controller";
     system.kubectl(&["wait", "pods", controllers, "--for=delete", "--timeout=3m"]).await.unwrap();
@@ -271,7 +271,7 @@ fn pin(value: &str) -> Value {
     annotation(PIN, value)
 }
 
-/// Each field that takes a literal address, with a change that sets it.
+/// Returns each field that takes a literal address, with a patch that sets it.
 fn ways_to_pin(address: &str) -> Vec<(&'static str, Value)> {
     let mut ways = Vec::from(ADDRESS_ANNOTATIONS.map(|key| (key, annotation(key, address))));
     ways.push(("spec.loadBalancerIP", json!({"spec": {"loadBalancerIP": address}})));
@@ -284,14 +284,14 @@ fn binding<K: Object>(name: &str, (kind, role): (&str, &str), subject: Value) ->
     Manifest::new(name).with(json!({"roleRef": role, "subjects": [subject]}))
 }
 
-/// What the API server would say to this change of the Service `web`.
+/// Tries this change to the Service `web` as a dry run.
 async fn verdict(user: &Namespace, change: &Value) -> Result<()> {
     let dry_run = PatchParams::default().dry_run();
     user.api::<Service>().patch("web", &dry_run, &Patch::Merge(change)).await?;
     Ok(())
 }
 
-/// The refusal of `change`, which must give `reason`.
+/// Checks that the policy refuses `change` with `reason`, and returns the message.
 async fn refused(user: &Namespace, change: &Value, reason: &str) -> Result<String> {
     says(verdict(user, change).await, reason).map_err(|error| error.context(change.to_string()))
 }
@@ -306,7 +306,7 @@ fn says<T>(outcome: Result<T>, reason: &str) -> Result<String> {
     Ok(refusal)
 }
 
-/// A policy takes effect a moment after it is written, so a scenario's first verdict is a wait.
+/// Waits for a refusal, because a policy takes effect a moment after it is written.
 async fn until_refused(user: &Namespace, change: &Value, reason: &str) {
     eventually("the policy refuses the change", async || refused(user, change, reason).await).await;
 }

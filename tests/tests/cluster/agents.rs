@@ -22,97 +22,109 @@ use xtask::lab::AGENT;
 use xtask::lab::{NAMESPACE, on_disk};
 use xtask::process::Run;
 
-use crate::failover::Stage;
+use crate::failover::FailoverSetup;
 
 const HOLDER: Host = Host::Node(1);
 const MAX_FLOWS: u32 = 2048;
 
 #[tokio::test]
 async fn restarts_upgrades_and_floods_lose_no_packet_and_no_flow() {
-    let (stage, mut held) = Stage::set().await;
-    let Stage { scenario, estate, .. } = &stage;
-    let (system, nodes) = (scenario.visiting(NAMESPACE), scenario.nodes());
+    let (setup, mut traffic) = FailoverSetup::new().await;
+    let FailoverSetup { scenario, workloads, .. } = &setup;
+    let (system, nodes) = (scenario.in_namespace(NAMESPACE), scenario.nodes());
 
-    held.losing_nothing("every agent is killed", async {
-        scenario.disturb(|lab| lab.nodes().try_for_each(|node| lab.kill_agent(node))).await;
-        estate.serves().await.unwrap();
-        stage.class.until_agents_know(&nodes).await;
-    })
-    .await;
+    traffic
+        .survive_without_loss("every agent is killed", async {
+            scenario.disturb(|lab| lab.nodes().try_for_each(|node| lab.kill_agent(node))).await;
+            workloads.serves().await.unwrap();
+            setup.class.until_agents_know(&nodes).await;
+        })
+        .await;
 
-    held.losing_nothing("a new agent cannot load its programs", async {
-        let capabilities = json!({"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}});
-        let container = json!({"name": "agent", "securityContext": capabilities});
-        let patch = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
-        let (agents, patch) = (system.api::<DaemonSet>(), Patch::Strategic(patch));
-        agents.patch("lodestone-agent", &PatchParams::default(), &patch).await.unwrap();
-        until_agents_log(&system, "lacks the capabilities").await;
-        let is_held_up = |agents: &DaemonSet| {
-            let status = agents.status.clone().unwrap_or_default();
-            status.observed_generation == agents.metadata.generation
-                && status.updated_number_scheduled.is_some()
-                && status.updated_number_scheduled == status.number_unavailable
-        };
-        system.until("lodestone-agent", "has no new pod that is Ready", is_held_up).await;
-        estate.serves().await.unwrap();
-    })
-    .await;
+    traffic
+        .survive_without_loss("a new agent cannot load its programs", async {
+            let capabilities = json!({"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}});
+            let container = json!({"name": "agent", "securityContext": capabilities});
+            let patch = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
+            let (agents, patch) = (system.api::<DaemonSet>(), Patch::Strategic(patch));
+            agents.patch("lodestone-agent", &PatchParams::default(), &patch).await.unwrap();
+            until_agents_log(&system, "lacks the capabilities").await;
+            let is_held_up = |agents: &DaemonSet| {
+                let status = agents.status.clone().unwrap_or_default();
+                status.observed_generation == agents.metadata.generation
+                    && status.updated_number_scheduled.is_some()
+                    && status.updated_number_scheduled == status.number_unavailable
+            };
+            system.until("lodestone-agent", "has no new pod that is Ready", is_held_up).await;
+            workloads.serves().await.unwrap();
+        })
+        .await;
 
     let settings =
         [&*format!("agent.maxFlows={MAX_FLOWS}"), "agent.logLevel=info\\,datapath=debug"];
-    held.losing_nothing("an upgrade resizes the flow tables", scenario.helm_upgrade(&settings))
+    traffic
+        .survive_without_loss(
+            "an upgrade resizes the flow tables",
+            scenario.helm_upgrade(&settings),
+        )
         .await;
-    stage.until_held_by(HOLDER, &nodes).await;
+    setup.until_held_by(HOLDER, &nodes).await;
     let limit =
-        Metrics::of(estate.web.pod.node).await.sum("lodestone_map_room", &[("map", "FLOWS")]);
+        Metrics::of(workloads.web.pod.node).await.sum("lodestone_map_room", &[("map", "FLOWS")]);
     assert_eq!(limit, f64::from(MAX_FLOWS));
 
-    Probe::from(Host::Client).impatient().connect(estate.web.addresses[0], 81).await.unwrap_err();
+    Probe::from(Host::Client)
+        .impatient()
+        .connect(workloads.web.addresses[0], 81)
+        .await
+        .unwrap_err();
     until_agents_log(&system, "dropped protocol 6").await;
 
     // The Service's address is flooded. The other claims get new connections all the while.
-    let (client, flooded) = (Probe::from(Host::Client), estate.web.addresses[0]);
+    let (client, flooded) = (Probe::from(Host::Client), workloads.web.addresses[0]);
     let others_are_served = async || {
-        client.page(estate.whole.addresses[0], TOOLBOX_HTTP).await.unwrap();
-        let caller = Probe::from(&estate.caller.pod);
-        caller.leaves_as(&estate.caller.addresses, &estate.server).await.unwrap();
+        client.page(workloads.one_to_one.addresses[0], TOOLBOX_HTTP).await.unwrap();
+        let caller = Probe::from(&workloads.egress.pod);
+        caller.leaves_as(&workloads.egress.addresses, &workloads.server).await.unwrap();
     };
-    held.through("more flows are opened than the table holds", async {
-        let flows = (0..2 * MAX_FLOWS).map(|_| client.udp(flooded, UDP_ECHO).unwrap());
-        for flow in flows.collect::<Vec<_>>() {
-            // The second shows that the first's answer arrived, which establishes the flow.
-            client.ask(&flow, b"one").await.unwrap();
-            client.ask(&flow, b"two").await.unwrap();
-        }
-        others_are_served().await;
-    })
-    .await;
-    held.through("a SYN flood from random sources", async {
-        let arrived = async || {
-            let labels = [("address", &*flooded.to_string()), ("direction", "in")];
-            Metrics::of(estate.web.pod.node).await.sum("lodestone_packets_total", &labels)
-        };
-        let (before, done) = (arrived().await, Arc::new(AtomicBool::new(false)));
-        let flood = syn_flood(flooded.to_string().parse().unwrap(), done.clone());
-        while !done.load(Ordering::Relaxed) {
+    traffic
+        .survive("more flows are opened than the table holds", async {
+            let flows = (0..2 * MAX_FLOWS).map(|_| client.udp(flooded, UDP_ECHO).unwrap());
+            for flow in flows.collect::<Vec<_>>() {
+                // A second request after the reply makes the flow established.
+                client.ask(&flow, b"one").await.unwrap();
+                client.ask(&flow, b"two").await.unwrap();
+            }
             others_are_served().await;
-        }
-        flood.join().unwrap();
-        assert!(arrived().await - before > f64::from(SYNS / 2));
-    })
-    .await;
+        })
+        .await;
+    traffic
+        .survive("a SYN flood from random sources", async {
+            let arrived = async || {
+                let labels = [("address", &*flooded.to_string()), ("direction", "in")];
+                Metrics::of(workloads.web.pod.node).await.sum("lodestone_packets_total", &labels)
+            };
+            let (before, done) = (arrived().await, Arc::new(AtomicBool::new(false)));
+            let flood = syn_flood(flooded.to_string().parse().unwrap(), done.clone());
+            while !done.load(Ordering::Relaxed) {
+                others_are_served().await;
+            }
+            flood.join().unwrap();
+            assert!(arrived().await - before > f64::from(SYNS / 2));
+        })
+        .await;
 
     let says_full = |node: &PublicIPNode| {
         let mut conditions = node.status.iter().flat_map(|status| &status.conditions);
         conditions.any(|one| one.status == "False" && one.message.contains("raise agent.maxFlows"))
     };
-    scenario.until(&estate.web.pod.node.to_string(), "says that a map is full", says_full).await;
+    scenario.until(&workloads.web.pod.node.to_string(), "says that a map is full", says_full).await;
 }
 
-/// Many times what the tables of opening flows hold.
+/// The size of the flood, which is many times the size of the tables of unconfirmed flows.
 const SYNS: u32 = 60_000;
 
-/// Sends from the router, with sources to which it has no route.
+/// Sends SYNs from the router, with sources to which it has no route.
 fn syn_flood(target: Ipv4Addr, done: Arc<AtomicBool>) -> std::thread::JoinHandle<()> {
     let socket = Probe::from(Host::Router).raw(Family::V4, 255).unwrap().into_std().unwrap();
     std::thread::spawn(move || {
@@ -123,7 +135,7 @@ fn syn_flood(target: Ipv4Addr, done: Arc<AtomicBool>) -> std::thread::JoinHandle
                 .syn();
             let mut packet = Vec::new();
             syn.write(&mut packet, &[]).unwrap();
-            // What does not fit the link's queue is missed by the count of arrivals.
+            // A send fails if the link's queue is full. The caller checks how many arrived.
             socket.send_to(&packet, (target, 0)).ok();
             if number % 64 == 0 {
                 std::thread::sleep(Duration::from_millis(2));
@@ -156,16 +168,16 @@ async fn uninstalling_leaves_each_node_as_it_was_found_and_keeps_the_inventory()
     for node in scenario.nodes() {
         assert_eq!(traces_on(node), [""; 0], "{node}");
     }
-    // No hook holds a pod back any more, and no program is left on the old pod's link.
+    // A new pod starts without waiting for the hook, and the old pod's link has no program left.
     scenario.create(toolbox("late").on(pod.node)).await;
     let server = Server::outside();
     for pod in [&pod, &scenario.until_running("late").await[0]] {
         Probe::from(pod).leaves_as(&[pod.node.address(Family::V4)], &server).await.unwrap();
     }
 
-    scenario.visiting(NAMESPACE).until_gone::<ConfigMap>("lodestone-discovery").await;
-    // The plain manifests are the same each time, go in backwards, and then show no drift.
-    let (manifests, system) = (dist::manifests().unwrap(), scenario.visiting(NAMESPACE));
+    scenario.in_namespace(NAMESPACE).until_gone::<ConfigMap>("lodestone-discovery").await;
+    // The plain manifests are reproducible, apply in reverse order, and then show no drift.
+    let (manifests, system) = (dist::manifests().unwrap(), scenario.in_namespace(NAMESPACE));
     assert_eq!(manifests, dist::manifests().unwrap());
     let backwards = manifests.rsplit("\n---\n").collect::<Vec<_>>().join("\n---\n");
     system.feed_kubectl(&["apply", "--server-side", "-f-"], &backwards).await.unwrap();
@@ -178,7 +190,7 @@ async fn uninstalling_leaves_each_node_as_it_was_found_and_keeps_the_inventory()
     })
     .await;
 
-    // Without Helm, as docs/install.md has it.
+    // Uninstall without Helm, by the steps in the docs.
     let kinds = "deploy,ds,svc,pdb,sa,role,rolebinding,clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding";
     system.kubectl(&["delete", kinds, "-l", "app.kubernetes.io/name=lodestone"]).await.unwrap();
     let cleanup = dist::cleanup_manifests().unwrap();

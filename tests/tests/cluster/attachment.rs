@@ -40,7 +40,7 @@ async fn a_claim_moves_with_one_edit_on_each_service_in_either_order() {
     let (blue, green) = tokio::join!(deploy(&tenant, "blue", ""), deploy(&tenant, "green", "web"));
     let address = tenant.until_ready("web").await[0];
 
-    // The new one first. Green keeps the claim until it lets go.
+    // Annotate the new Service first. Green keeps the claim until its annotation is removed.
     annotate(&tenant, "blue", Some("web")).await;
     let event = until_unattached(&tenant, "blue", "ClaimInUse").await;
     assert!(event.contains("green") && event.contains("activeTarget"), "{event}");
@@ -51,7 +51,7 @@ async fn a_claim_moves_with_one_edit_on_each_service_in_either_order() {
     let status = until_ingress(&tenant, "blue", &[address]).await.status.unwrap();
     assert_eq!(status.load_balancer.unwrap().ingress.unwrap()[0].ip_mode.as_deref(), Some("Proxy"));
 
-    // The old one first.
+    // Remove the old Service's annotation first.
     annotate(&tenant, "blue", None).await;
     until_reason(&tenant, "web", ATTACHED, "Unattached").await;
     annotate(&tenant, "green", Some("web")).await;
@@ -71,7 +71,7 @@ async fn active_target_cuts_over_with_no_gap_while_old_connections_drain() {
     let done = Cell::new(false);
     let requests = async {
         while !done.get() {
-            // TCP would hide a gap by sending again.
+            // The requests use UDP, because TCP would hide a gap by retransmitting.
             let socket = client.udp(address, UDP_ECHO).unwrap();
             socket.send(b"once").await.unwrap();
             timeout(PATIENCE, socket.recv(&mut [0; 4]))
@@ -184,7 +184,7 @@ async fn a_status_that_another_load_balancer_rewrites_is_reported_and_not_fought
     assert!(scenario.until_event("web", "StatusContested").await.contains(LOAD_BALANCER_CLASS));
     assert_eq!(ingress(&scenario.get("web").await), [theirs]);
 
-    // On leaving, we take back only what we wrote.
+    // On detaching, the controller removes only the status that it wrote itself.
     annotate(&scenario, "web", None).await;
     let is_left =
         |service: &Service| service.status.iter().all(|status| status.conditions.is_none());

@@ -46,7 +46,7 @@ async fn naming_an_automatic_claim_keeps_it_with_the_same_address() {
     tenant.create(load_balancer("next").claiming("auto-web")).await;
     until_ingress(&tenant, "next", &[address]).await;
 
-    // From now on it is reclaimed as its class says.
+    // A kept claim follows its class's reclaim policy.
     tenant.delete::<Service>("next").await;
     tenant.delete::<PublicIPClaim>("auto-web").await;
     assert_eq!(until_phase(&scenario, address, Released).await.spec.class_name, pool.name);

@@ -20,15 +20,15 @@ use xtask::process::Run;
 
 use crate::steps::*;
 
-/// One of the lab's controller pods, while it leads.
+/// The controller pod that holds the Lease.
 #[derive(Debug, PartialEq)]
-struct Leader {
+struct LeaderPod {
     pod: String,
     epoch: u64,
     process: Pid,
 }
 
-impl Leader {
+impl LeaderPod {
     async fn find(admin: &Namespace) -> Self {
         Self::after(admin, 0).await
     }
@@ -56,7 +56,7 @@ impl Leader {
 }
 
 /// Wakes a paused controller even if the scenario fails.
-struct Paused<'a>(&'a Leader);
+struct Paused<'a>(&'a LeaderPod);
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
@@ -64,8 +64,8 @@ impl Drop for Paused<'_> {
     }
 }
 
-async fn until_metric(admin: &Namespace, controller: &Leader, sample: &str) {
-    let pod: Pod = admin.visiting(NAMESPACE).get(&controller.pod).await;
+async fn until_metric(admin: &Namespace, controller: &LeaderPod, sample: &str) {
+    let pod: Pod = admin.in_namespace(NAMESPACE).get(&controller.pod).await;
     let node: Host = pod.spec.unwrap().node_name.unwrap().parse().unwrap();
     let address = pod.status.unwrap().pod_ip.unwrap().parse().unwrap();
     eventually(&format!("the controller reports {sample}"), async || {
@@ -81,12 +81,13 @@ async fn versions<K: Object>(admin: &Namespace) -> Vec<Option<String>> {
     all.iter().map(K::resource_version).collect()
 }
 
-/// As when the API server's machine is lost: no reset comes, and nothing else does either.
+/// Deleting the conntrack entries acts like losing the API server's machine: the watches get no
+/// reset, and no data either.
 #[tokio::test]
 async fn the_controller_notices_that_its_watches_have_silently_died() {
     let scenario = Scenario::exclusive().await;
     let (leader, _) = leader(&scenario).await.unwrap();
-    let leader = scenario.visiting(NAMESPACE).get::<Pod>(&leader).await;
+    let leader = scenario.in_namespace(NAMESPACE).get::<Pod>(&leader).await;
     let node: Host = leader.spec.unwrap().node_name.unwrap().parse().unwrap();
     let source = format!("--orig-src={}", leader.status.unwrap().pod_ip.unwrap());
     node.command("conntrack").args(["--delete", &source]).read().unwrap();
@@ -108,10 +109,10 @@ async fn a_new_leader_and_restarted_agents_change_no_address_and_no_holder() {
     let before = (holders().await, written().await);
     let mut connection = Probe::from(Host::Client).connect(held[0], TCP_ECHO).await.unwrap();
 
-    let system = scenario.visiting(NAMESPACE);
-    let old = Leader::find(&scenario).await;
+    let system = scenario.in_namespace(NAMESPACE);
+    let old = LeaderPod::find(&scenario).await;
     system.delete::<Pod>(&old.pod).await;
-    let new = Leader::after(&scenario, old.epoch).await;
+    let new = LeaderPod::after(&scenario, old.epoch).await;
     until_metric(&scenario, &new, "lodestone_controller_agents 3").await;
     connection.echo(1000).await.unwrap();
 
@@ -135,8 +136,8 @@ async fn a_leader_that_was_paused_and_deposed_does_no_harm_when_it_wakes() {
     let address = scenario.until_ready("web").await[0];
     until_served(address, &blue).await;
 
-    // It is paused in the middle of work, with more of it waiting in its sockets.
-    let old = Leader::find(&scenario).await;
+    // The leader is paused in the middle of its work, with more events waiting in its sockets.
+    let old = LeaderPod::find(&scenario).await;
     let names: Vec<_> = (0..30).map(|n| format!("claim-{n}")).collect();
     let create = async |names: &[String]| {
         futures::future::join_all(names.iter().map(|name| scenario.create(pool.claim(name)))).await
@@ -149,7 +150,7 @@ async fn a_leader_that_was_paused_and_deposed_does_no_harm_when_it_wakes() {
     annotate(&scenario, "blue", None).await;
     scenario.update(load_balancer("green").claiming("web")).await;
     until_served(address, &green).await;
-    let new = Leader::after(&scenario, old.epoch).await;
+    let new = LeaderPod::after(&scenario, old.epoch).await;
     let all_bound = async || {
         let mut bound = Vec::new();
         for name in &names {
@@ -163,7 +164,7 @@ async fn a_leader_that_was_paused_and_deposed_does_no_harm_when_it_wakes() {
     until_metric(&scenario, &old, "lodestone_controller_leader 0").await;
     until_metric(&scenario, &old, "lodestone_controller_agents 0").await;
     until_metric(&scenario, &new, "lodestone_controller_agents 3").await;
-    assert_eq!(Leader::find(&scenario).await, new);
+    assert_eq!(LeaderPod::find(&scenario).await, new);
     assert_eq!(all_bound().await, bound);
     assert_each_has_its_own(&scenario, &pool.name, names.len()).await;
     assert_eq!(Probe::from(Host::Client).page(address, HTTP).await.unwrap().pod, green);
@@ -173,7 +174,7 @@ async fn a_leader_that_was_paused_and_deposed_does_no_harm_when_it_wakes() {
 async fn five_hundred_claims_made_while_the_leader_is_killed_get_five_hundred_addresses() {
     const CLAIMS: usize = 500;
     let scenario = Scenario::exclusive().await;
-    let (name, system) = (scenario.unique("large"), scenario.visiting(NAMESPACE));
+    let (name, system) = (scenario.unique("large"), scenario.in_namespace(NAMESPACE));
     scenario
         .create(class(&name, &["198.19.0.0/22"]).spec(json!({"reclaimPolicy": "Delete"})))
         .await;
@@ -189,9 +190,10 @@ async fn five_hundred_claims_made_while_the_leader_is_killed_get_five_hundred_ad
     let kills = async {
         for progress in [1, 80, 160, 240, 320, 400] {
             until_class(&format!("has bound {progress}"), &|bound| bound >= progress).await;
-            let leader = Leader::find(&scenario).await;
+            let leader = LeaderPod::find(&scenario).await;
             leader.signal(Signal::KILL);
-            // These two only save time: the kubelet's back-off, and the Lease running out.
+            // Deleting the pod and clearing the Lease only save time. They skip the kubelet's
+            // back-off and the Lease's expiry.
             system
                 .api::<Pod>()
                 .delete(&leader.pod, &DeleteParams::default().grace_period(0))
@@ -213,7 +215,7 @@ async fn five_hundred_claims_made_while_the_leader_is_killed_get_five_hundred_ad
     scenario.until(&name, "has all its addresses back", is_empty).await;
 }
 
-/// The class's claims have distinct addresses, and it has no PublicIP but theirs.
+/// Asserts that the class's claims have distinct addresses, and that it has no other PublicIP.
 async fn assert_each_has_its_own(admin: &Namespace, class: &str, count: usize) {
     let all = ListParams::default();
     let claims = eventually("every claim is bound", async || {

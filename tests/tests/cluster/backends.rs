@@ -26,7 +26,7 @@ use crate::steps::*;
 
 const METALLB_PIN: &str = "metallb.io/loadBalancerIPs";
 
-/// One scenario, since each change of the chart's values takes a while.
+/// All backends share one scenario, because each change of the chart's values is slow.
 #[tokio::test]
 async fn every_backend_keeps_its_part_of_the_contract() {
     let scenario = Scenario::exclusive().await;
@@ -158,7 +158,7 @@ async fn a_provisioner_that_hangs_or_cannot_pin_holds_up_no_other(scenario: &Sce
     tokio::select! { end = server => panic!("{end:?}"), () = story => {} }
 }
 
-/// In the directory that the controller shares with its provisioners.
+/// Listens on a socket in the directory that the controller shares with its provisioners.
 async fn listen(provisioner: &str) -> UnixListener {
     let controller = eventually("one controller runs", async || {
         let is_one = |process: &PathBuf| {
@@ -200,7 +200,7 @@ impl Provisioner for CannotPin {
     }
 }
 
-/// A pod, and an IPv4 Service that names the claim of the same name.
+/// Creates a pod, and an IPv4 Service that names the claim of the same name.
 pub async fn single_stack(user: &Namespace, name: &str) {
     user.create(toolbox(name)).await;
     user.create(load_balancer(name).spec(json!({"ipFamilyPolicy": "SingleStack"})).claiming(name))

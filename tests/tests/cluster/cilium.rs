@@ -1,15 +1,15 @@
-//! What only real Cilium can show. `cargo xtask test cilium` runs these.
+//! Scenarios that need real Cilium. `cargo xtask test cilium` runs them.
 
 use anyhow::ensure;
 use lodestone_api::condition::READY;
-use lodestone_tests::manifest::{HTTP, TOOLBOX_HTTP, UDP_ECHO, identity, toolbox};
+use lodestone_tests::manifest::{HTTP, TOOLBOX_HTTP, UDP_ECHO};
 use lodestone_tests::{
-    Attached, Class, Estate, Family, Guest, Host, Namespace, Place, Probe, Scenario, eventually,
+    Attached, Class, Family, Guest, Host, Namespace, Netns, Probe, Scenario, Workloads, eventually,
 };
 use serde_json::{Value, json};
 use xtask::lab::on_disk;
 
-use crate::outbound::answered;
+use crate::outbound::{answered, create_gateway};
 use crate::steps::until_reason;
 
 const HOLDER: Host = Host::Node(1);
@@ -26,21 +26,20 @@ async fn apply(namespace: &Namespace, kind: [&str; 2], spec: Value) {
 async fn network_policy_judges_every_mode_by_the_real_addresses_and_stops_open_flows() {
     let scenario = Scenario::shared().await;
     let class = Class::on(&scenario, &[HOLDER]).await;
-    scenario.create(class.claim("gateway")).await;
-    scenario.create(identity("gateway").spec(json!({"mode": "Gateway"}))).await;
-    scenario.create(toolbox("gateway").on(PODS)).await;
-    let estate = Estate::on(PODS, &scenario, &class).await;
-    let Estate { web, whole, caller, server } = &estate;
+    create_gateway(&scenario, &class, PODS).await;
+    let workloads = Workloads::on(PODS, &scenario, &class).await;
+    let Workloads { web, one_to_one, egress, server } = &workloads;
     let gateway = Attached::until_ready(&scenario, "gateway").await;
-    Place::from(&gateway.pod).forward();
+    Netns::from(&gateway.pod).forward();
     let (guest, client) = (Guest::behind(&gateway.pod), Probe::from(Host::Client));
 
     let (mut inbound, mut outbound) = (Vec::new(), Vec::new());
     for family in Family::BOTH {
         let outside = server.at(family);
         let call = |one: &Attached| client.udp(one.addresses[family as usize], UDP_ECHO).unwrap();
-        inbound.extend([web, whole].map(call));
-        let callers = [Probe::from(&whole.pod), Probe::from(&caller.pod), guest.place().into()];
+        inbound.extend([web, one_to_one].map(call));
+        let callers =
+            [Probe::from(&one_to_one.pod), Probe::from(&egress.pod), guest.netns().into()];
         outbound.extend(callers.map(|probe| probe.udp(outside.ip(), outside.port()).unwrap()));
     }
     let host =
@@ -65,7 +64,7 @@ async fn network_policy_judges_every_mode_by_the_real_addresses_and_stops_open_f
         })
         .await;
     }
-    for (one, port) in [(web, HTTP), (whole, TOOLBOX_HTTP)] {
+    for (one, port) in [(web, HTTP), (one_to_one, TOOLBOX_HTTP)] {
         client.page(one.addresses[0], port).await.unwrap();
     }
 }
@@ -73,13 +72,13 @@ async fn network_policy_judges_every_mode_by_the_real_addresses_and_stops_open_f
 #[tokio::test]
 async fn ciliums_proxy_never_sends_a_pods_traffic_as_the_node() {
     let scenario = Scenario::shared().await;
-    let estate = Estate::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
-    let (Attached { pod, addresses }, server) = (&estate.caller, &estate.server);
+    let workloads = Workloads::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let (Attached { pod, addresses }, server) = (&workloads.egress, &workloads.server);
     let (outside, capture) = (server.at(Family::V4), server.capture());
     let ports = json!([{"port": outside.port().to_string(), "protocol": "UDP"}]);
     let through_the_proxy = json!([{"ports": ports, "rules": {"dns": [{"matchPattern": "*"}]}}]);
     let spec = json!({
-        "endpointSelector": {"matchLabels": {"app": "caller"}},
+        "endpointSelector": {"matchLabels": {"app": "egress"}},
         "egress": [{"toEntities": ["world"], "toPorts": through_the_proxy}],
     });
     apply(&scenario, ["cilium.io/v2", "CiliumNetworkPolicy"], spec).await;
@@ -90,7 +89,7 @@ async fn ciliums_proxy_never_sends_a_pods_traffic_as_the_node() {
         anyhow::bail!("it does not")
     });
     let message = tokio::select! {
-        message = until_reason(&scenario, "caller", READY, "NodeProblem") => message,
+        message = until_reason(&scenario, "egress", READY, "NodeProblem") => message,
         () = ask => unreachable!("it only gives up"),
     };
     assert!(message.contains("taken by a proxy"), "{message}");
@@ -100,10 +99,10 @@ async fn ciliums_proxy_never_sends_a_pods_traffic_as_the_node() {
 #[tokio::test]
 async fn connections_outlive_ciliums_agent_and_its_configuration_is_left_alone() {
     let scenario = Scenario::exclusive().await;
-    let estate = Estate::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let workloads = Workloads::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
     let restart = scenario.disturb(|lab| lab.restart_cni_agent(PODS));
-    estate.hold(20).await.through("Cilium's agent restarts", restart).await;
-    estate.serves().await.unwrap();
+    workloads.open_connections(20).await.survive("Cilium's agent restarts", restart).await;
+    workloads.serves().await.unwrap();
 
     let files = std::fs::read_dir(on_disk(PODS, "/etc/cni/net.d")).unwrap();
     let names: Vec<_> = files.map(|file| file.unwrap().file_name()).collect();

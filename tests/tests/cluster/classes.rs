@@ -70,7 +70,8 @@ async fn a_dual_claim_binds_both_families_or_neither() {
 async fn addresses_that_the_segment_and_its_hosts_use_are_never_handed_out() {
     let scenario = Scenario::shared().await;
     let name = scenario.unique("segment");
-    // The network address, the router, the API server, the nodes, and two that are unused.
+    // The ranges cover the network address, the router, the API server, the nodes, and two unused
+    // addresses.
     let ranges = [
         "203.0.113.0 - 203.0.113.2",
         "203.0.113.11-203.0.113.14",
@@ -92,10 +93,10 @@ async fn addresses_that_the_segment_and_its_hosts_use_are_never_handed_out() {
 async fn where_classes_overlap_the_older_one_has_the_range() {
     let scenario = Scenario::shared().await;
     let older = Pool::new(&scenario, 2, json!({})).await;
-    // It also sorts later, which decides between two that were created in the same second.
+    // The newer class's name also sorts later, which breaks a tie within the same second.
     let newer = scenario.unique("newer");
     scenario.create(class(&newer, &[&older.range(1, 3)])).await;
-    let event = scenario.visiting("default").until_event(&newer, "Overlapping").await;
+    let event = scenario.in_namespace("default").until_event(&newer, "Overlapping").await;
     assert!(event.contains(&older.name), "{event}");
 
     scenario.create(claim("web").class(&newer)).await;
@@ -134,16 +135,16 @@ async fn a_claim_waits_while_there_is_no_default_class_or_more_than_one() {
         scenario.patch::<PublicIPClass>(class, patch).await;
     };
     set_default(&pool.name, "true").await;
-    scenario.visiting("default").until_event(&pool.name, "SeveralDefaultClasses").await;
+    scenario.in_namespace("default").until_event(&pool.name, "SeveralDefaultClasses").await;
     scenario.create(claim("web")).await;
     let message = until_refused(&scenario, "web", "SeveralDefaultClasses").await;
     assert!(message.contains("public") && message.contains(&pool.name), "{message}");
     set_default("public", "false").await;
     assert_eq!(scenario.until_bound("web").await, [pool.address(1)]);
 
-    // The first claim's address holds the class up, and a class that is going is no default.
+    // The first claim's address delays the deletion. A terminating class is no longer a default.
     scenario.start_deleting::<PublicIPClass>(&pool.name).await;
-    scenario.visiting("default").until_event(&pool.name, "ClassTerminating").await;
+    scenario.in_namespace("default").until_event(&pool.name, "ClassTerminating").await;
     scenario.create(claim("next")).await;
     until_refused(&scenario, "next", "NoDefaultClass").await;
     set_default("public", "true").await;

@@ -1,5 +1,6 @@
-//! The clouds' parts of the scenario in `backends`: moto for AWS, and for GCP a server of our own
-//! after the reference of `compute.addresses.list`. Both run on the lab's `control`.
+//! The cloud providers' parts of the scenario in `backends`. moto plays AWS, and a small server
+//! that follows the reference of `compute.addresses.list` plays GCP. Both run on the host
+//! `control`.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -75,7 +76,7 @@ impl Clouds {
         let secret = scenario.unique("gcp");
         let manifest = Manifest::<Secret>::new(&secret)
             .with(json!({"stringData": {"key.json": account.to_string()}}));
-        scenario.visiting(NAMESPACE).create(manifest).await;
+        scenario.in_namespace(NAMESPACE).create(manifest).await;
         Self { moto: moto.into(), gcp, gcp_url, secret, _server: server }
     }
 
@@ -160,7 +161,7 @@ impl Clouds {
         look_again(scenario, &class, "subnet", "subnet-2").await;
         tenant.until_ready("web").await;
 
-        // Letting go of an address leaves it with its provider.
+        // Deleting a PublicIP leaves the address allocated at its provider.
         let spare: IpAddr = "192.0.2.72".parse().unwrap();
         let spare_id =
             ec2(&format!("AllocateAddress&Domain=vpc&Address={spare}"), "allocationId").await;
@@ -225,7 +226,8 @@ impl Clouds {
     }
 }
 
-/// One address a page. A refusal comes on the second, after a first that lacks ours.
+/// Lists one address on each page. A refusal comes on the second page, so the provisioner must not
+/// take the incomplete first page as proof that an address is gone.
 async fn list_addresses(
     State(gcp): State<Arc<Mutex<Gcp>>>,
     headers: HeaderMap,
@@ -252,9 +254,9 @@ async fn list_addresses(
     (StatusCode::OK, list.to_string())
 }
 
-/// Returns the first `element` of moto's answer.
+/// Calls moto's EC2 API, and returns the text of the first `element` in the response.
 async fn ec2(action: &str, element: &str) -> String {
-    // moto tells services apart by the signature's scope, and does not check it.
+    // moto picks the service by the signature's scope, and does not verify the signature.
     let scope =
         "Authorization: AWS4-HMAC-SHA256 Credential=test/20200101/us-east-1/ec2/aws4_request";
     let form = format!("Version=2016-11-15&Action={action}");
@@ -281,7 +283,7 @@ async fn adopt(admin: &Namespace, class: &str, address: IpAddr, id: &str) {
     admin.create(Manifest::<PublicIP>::new(&object_name(address)).spec(spec)).await;
 }
 
-/// A change to the class saves waiting for its next check.
+/// Edits the class, which makes the controller query the provider without waiting for its timer.
 async fn look_again(admin: &Namespace, class: &str, option: &str, value: &str) {
     admin
         .patch::<PublicIPClass>(
@@ -314,7 +316,7 @@ async fn conforms(admin: &Namespace, cloud: &str, arguments: &[&str]) {
     ];
     // The Deployment's old pod may still be there.
     eventually(&format!("{cloud} conforms"), async || {
-        admin.visiting(NAMESPACE).kubectl(&[&check, arguments].concat()).await
+        admin.in_namespace(NAMESPACE).kubectl(&[&check, arguments].concat()).await
     })
     .await;
 }

@@ -45,7 +45,8 @@ async fn an_annotated_service_is_served_by_the_cni_and_its_closed_ports_are_drop
         // kube-proxy masquerades the client, which our own datapath never does.
         let seen = client.page(address, HTTP).await.unwrap().client;
         assert_ne!(seen, Host::Client.address(Family::of(address)));
-        // The node would route it back to the router.
+        // A packet for a closed port must be dropped, or the node would route it back to the
+        // router.
         let before = closed_port_drops().await;
         client.impatient().connect(address, CLOSED_PORT).await.map(drop).unwrap_err();
         assert!(closed_port_drops().await > before);
@@ -62,7 +63,7 @@ async fn a_service_like_ciliums_gateway_is_delegated_unasked_and_reaches_only_it
         namespace.create(toolbox("web")).await;
     }
     scenario.create(claim("web")).await;
-    // Its port has no name, so kube-proxy sends nothing to it.
+    // The placeholder's port has no name, so kube-proxy sends nothing to it.
     scenario.create(slice("placeholder", [192; 4].into(), ("", 9999))).await;
     let ports = json!([{"name": "port-80", "port": HTTP}]);
     let gateway = load_balancer(GATEWAY)

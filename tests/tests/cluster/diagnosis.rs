@@ -6,12 +6,12 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{Api, ResourceExt};
 use lodestone_api::PublicIP;
 use lodestone_tests::manifest::{claim, identity, load_balancer, service, toolbox};
-use lodestone_tests::{Class, Host, Namespace, Output, Place, Scenario, eventually};
+use lodestone_tests::{Class, Host, Namespace, Netns, PluginOutput, Scenario, eventually};
 use serde_json::json;
 
 use crate::steps::*;
 
-/// Waits until the first broken link is `link`, and its words have `text`.
+/// Waits until `command` fails with `link` as the first broken check, and `text` in its message.
 pub async fn until_blamed(user: &Namespace, command: &str, link: &str, text: &str) {
     eventually(&format!("{command} blames {link}"), async || {
         let output = user.publicip(command).await;
@@ -27,7 +27,7 @@ pub async fn until_blamed(user: &Namespace, command: &str, link: &str, text: &st
     .await
 }
 
-fn states(output: &Output) -> Vec<String> {
+fn states(output: &PluginOutput) -> Vec<String> {
     let findings = output.json()["items"].as_array().unwrap().clone();
     findings
         .iter()
@@ -125,7 +125,7 @@ async fn doctor_finds_a_rival_a_short_mtu_and_a_missing_policy() {
     };
     assert!(until_finds(&[]).await.contains("eth0 uses XDP"));
 
-    let (control, node) = (Place::from(Host::Control), Place::from(Host::Node(2)));
+    let (control, node) = (Netns::from(Host::Control), Netns::from(Host::Node(2)));
     let rival = |address, flags| {
         let address = format!("{address} dev eth0");
         control.change(&format!("address add {address} {flags}"), &format!("address del {address}"))
@@ -151,7 +151,7 @@ async fn verify_proves_the_product_and_leaves_nothing_behind() {
     let scenario = Scenario::shared().await;
     let class = Class::on(&scenario, &scenario.nodes()).await;
     let command = format!("verify --node node2 --class {} -o json", class.name());
-    // The lab's CNI enforces no policy, so this does, as one that uses netfilter would.
+    // The lab's CNI enforces no NetworkPolicy, so the scenario adds the netfilter rule itself.
     let enforce = async {
         let policies = Api::<NetworkPolicy>::all(scenario.client());
         let namespace = eventually("verify makes a policy", async || {
@@ -165,9 +165,9 @@ async fn verify_proves_the_product_and_leaves_nothing_behind() {
                 "there is none",
             )
         });
-        let pod: Pod = scenario.visiting(&namespace.await).get("server").await;
+        let pod: Pod = scenario.in_namespace(&namespace.await).get("server").await;
         let rule = format!("ip daddr {} drop", pod.status.unwrap().pod_ip.unwrap());
-        Place::from(Host::Node(2)).add_table(
+        Netns::from(Host::Node(2)).add_table(
             "inet verified",
             &format!("chain deny {{ type filter hook forward priority 0; {rule}; }}"),
         )

@@ -1,4 +1,4 @@
-//! A class with `fastPath`: flows skip the stack, and neither the CNI nor conntrack is the worse.
+//! A class with `fastPath`: offloaded flows skip the stack, yet policy and conntrack keep working.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use lodestone_api::EgressIdentity;
 use lodestone_ebpf::OffloadedFlow;
 use lodestone_tests::manifest::{TCP_ECHO, UDP_ECHO};
 use lodestone_tests::{
-    Change, Class, Connection, Estate, Family, Host, Place, Probe, Scenario, eventually,
+    Class, Connection, Family, Host, Netns, Probe, Scenario, TemporaryChange, Workloads, eventually,
 };
 use serde_json::{Value, json};
 use tokio::net::UdpSocket;
@@ -24,25 +24,25 @@ async fn flows_skip_the_stack_and_stay_policed_and_tracked() {
     let scenario = Scenario::shared().await;
     let class = Class::on(&scenario, &[HOLDER]).await;
     class.edit(json!({"fastPath": true})).await;
-    let estate = Estate::on(PODS, &scenario, &class).await;
-    let (_firewall, client) = (firewall(&estate, "stack", COUNTING), Probe::from(Host::Client));
-    let (sockets, mut connections) = open_flows(&estate).await.unwrap();
+    let workloads = Workloads::on(PODS, &scenario, &class).await;
+    let (_firewall, client) = (firewall(&workloads, "stack", COUNTING), Probe::from(Host::Client));
+    let (sockets, mut connections) = open_flows(&workloads).await.unwrap();
 
     for socket in &sockets {
         until_skips(async || client.ask(socket, b"anyone?").await.map(drop)).await;
     }
     for connection in &mut connections {
         until_skips(async || connection.echo(100).await).await;
-        // Far beyond the window that conntrack last saw.
+        // This moves the sequence numbers far beyond the window that conntrack last saw.
         connection.echo(1 << 21).await.unwrap();
     }
-    estate.serves().await.unwrap();
+    workloads.serves().await.unwrap();
 
     for end in ["saddr", "daddr"] {
         let deny =
             format!("ip {end} @pods meta l4proto udp drop\nip6 {end} @pods6 meta l4proto udp drop");
-        let policy = firewall(&estate, "policy", &deny);
-        // Not a guess at how long it takes, but the promise itself.
+        let policy = firewall(&workloads, "policy", &deny);
+        // A fixed sleep is right here, because this time limit is the promise under test.
         tokio::time::sleep(Duration::from_nanos(OffloadedFlow::VALID_NANOSECONDS * 11 / 10)).await;
         assert_eq!(answered(&sockets, client.impatient()).await, 0, "{end}");
         drop(policy);
@@ -53,7 +53,7 @@ async fn flows_skip_the_stack_and_stay_policed_and_tracked() {
         connection.echo(1 << 16).await.unwrap();
     }
     eventually("conntrack will remember the idle connections for long", async || {
-        let timeouts = tracked(&estate)?;
+        let timeouts = tracked(&workloads)?;
         let are_long = timeouts.iter().all(|seconds| *seconds > 3600);
         ensure!(are_long && timeouts.len() == connections.len(), "{timeouts:?}");
         Ok(())
@@ -66,41 +66,42 @@ async fn flows_skip_the_stack_and_stay_policed_and_tracked() {
         }
     }
     eventually("conntrack has let go of the closed connections", async || {
-        let timeouts = tracked(&estate)?;
+        let timeouts = tracked(&workloads)?;
         ensure!(timeouts.iter().all(|seconds| *seconds <= 120), "{timeouts:?}");
         Ok(())
     })
     .await;
     assert_eq!(counted("invalid"), 0);
 
-    // A shortcut also skips the masquerade that a pod needs once its identity is gone.
-    let (caller, outside) = (Probe::from(&estate.caller.pod), estate.server.at(Family::V4));
+    // An offloaded flow also skips the masquerade, which a pod needs once its identity is gone.
+    let (caller, outside) = (Probe::from(&workloads.egress.pod), workloads.server.at(Family::V4));
     let (socket, capture) =
-        (caller.udp(outside.ip(), outside.port()).unwrap(), estate.server.capture());
+        (caller.udp(outside.ip(), outside.port()).unwrap(), workloads.server.capture());
     until_skips(async || caller.seen_over_udp(&socket).await.map(drop)).await;
-    scenario.start_deleting::<EgressIdentity>("caller").await;
+    scenario.start_deleting::<EgressIdentity>("egress").await;
     eventually("the pod leaves as its node", async || {
         let seen = caller.seen_over_udp(&socket).await?.ip();
         ensure!(seen == PODS.address(Family::V4), "it leaves as {seen}");
         Ok(())
     })
     .await;
-    assert!(!capture.sources().contains(&estate.caller.pod.address(Family::V4)));
+    assert!(!capture.sources().contains(&workloads.egress.pod.address(Family::V4)));
 }
 
-/// Over UDP and TCP in each family: to the Service and the whole address, and from both identities.
-async fn open_flows(estate: &Estate) -> Result<(Vec<UdpSocket>, Vec<Connection>)> {
+/// Opens UDP and TCP flows in each family: to the Service, to and from the whole address, and from
+/// the identity.
+async fn open_flows(workloads: &Workloads) -> Result<(Vec<UdpSocket>, Vec<Connection>)> {
     let (mut sockets, mut connections) = (Vec::new(), Vec::new());
     for family in Family::BOTH {
-        for called in [&estate.web, &estate.whole] {
+        for called in [&workloads.web, &workloads.one_to_one] {
             let (client, address) = (Probe::from(Host::Client), called.addresses[family as usize]);
             sockets.push(client.udp(address, UDP_ECHO)?);
             connections.push(client.connect(address, TCP_ECHO).await?);
         }
-        for caller in [&estate.whole, &estate.caller] {
-            let (caller, server) = (Probe::from(&caller.pod), estate.server.at(family));
+        for caller in [&workloads.one_to_one, &workloads.egress] {
+            let (caller, server) = (Probe::from(&caller.pod), workloads.server.at(family));
             sockets.push(caller.udp(server.ip(), server.port())?);
-            connections.push(caller.call(server).await?.0);
+            connections.push(caller.connect_to_server(server).await?.0);
         }
     }
     Ok((sockets, connections))
@@ -112,9 +113,9 @@ const COUNTING: &str = "
     ip6 saddr @pods6 jump count
     ip6 daddr @pods6 jump count";
 
-/// Rules in the forward hook of the pods' node, where a CNI has its own.
-fn firewall(estate: &Estate, name: &str, rules: &str) -> Change {
-    let pods = [&estate.web, &estate.whole, &estate.caller];
+/// Adds rules to the forward hook of the pods' node, where a CNI enforces its policies.
+fn firewall(workloads: &Workloads, name: &str, rules: &str) -> TemporaryChange {
+    let pods = [&workloads.web, &workloads.one_to_one, &workloads.egress];
     let [v4, v6] =
         Family::BOTH.map(|family| pods.map(|one| one.pod.address(family).to_string()).join(","));
     let table = format!(
@@ -128,7 +129,7 @@ fn firewall(estate: &Estate, name: &str, rules: &str) -> Change {
             {rules}
         }}"
     );
-    Place::from(PODS).add_table(&format!("inet fast_path_{name}"), &table)
+    Netns::from(PODS).add_table(&format!("inet fast_path_{name}"), &table)
 }
 
 fn counted(comment: &str) -> u64 {
@@ -153,11 +154,12 @@ async fn until_skips(mut exchange: impl AsyncFnMut() -> Result<()>) {
     .await;
 }
 
-/// The seconds left to each conntrack entry of the pods' established connections with the client.
-fn tracked(estate: &Estate) -> Result<Vec<u32>> {
+/// Returns the seconds left in conntrack for each established connection between a pod and the
+/// client.
+fn tracked(workloads: &Workloads) -> Result<Vec<u32>> {
     let filter = ["--dump", "--proto=tcp", "--state=ESTABLISHED"];
     let entries = PODS.command("conntrack").args(filter).read()?;
-    let pods = [&estate.web, &estate.whole, &estate.caller];
+    let pods = [&workloads.web, &workloads.one_to_one, &workloads.egress];
     let sources = pods.iter().flat_map(|one| &one.pod.addresses).map(|ip| format!("src={ip} "));
     let sources: Vec<_> = sources.collect();
     let is_ours = |entry: &&str| {

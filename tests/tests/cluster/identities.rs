@@ -10,7 +10,7 @@ use kube::api::{Patch, PatchParams};
 use lodestone_api::{AGENT_NOT_READY_TAINT, EgressIdentity};
 use lodestone_tests::manifest::{HTTP, claim, identity, load_balancer, toolbox};
 use lodestone_tests::{
-    Attached, Family, Host, Metrics, Place, Probe, Scenario, Server, eventually,
+    Attached, Family, Host, Metrics, Netns, Probe, Scenario, Server, eventually,
 };
 use serde_json::json;
 use tokio::task::spawn_blocking;
@@ -90,10 +90,10 @@ async fn thousands_of_short_connections_to_one_destination_all_succeed() {
     let Attached { pod, addresses } = Attached::until_ready(&scenario, "nat").await;
     let label = [("address", &*addresses[0].to_string())];
     let blocks = async || Metrics::of(pod.node).await.sum("lodestone_port_blocks", &label);
-    let (at_first, server, place) = (blocks().await, Server::outside(), Place::from(&pod));
+    let (at_first, server, netns) = (blocks().await, Server::outside(), Netns::from(&pod));
     let (outside, address) = (server.at(Family::V4), addresses[0]);
 
-    // On plain threads in the pod's network, which call as fast as the machine allows.
+    // Plain threads in the pod's network namespace connect as fast as the machine allows.
     let calls = move || {
         for _ in 0..CONNECTIONS / CALLERS {
             let mut seen = String::new();
@@ -105,7 +105,7 @@ async fn thousands_of_short_connections_to_one_destination_all_succeed() {
         anyhow::Ok(())
     };
     let started = Instant::now();
-    for caller in [(); CALLERS].map(|()| spawn_blocking(move || place.within(calls))) {
+    for caller in [(); CALLERS].map(|()| spawn_blocking(move || netns.within(calls))) {
         caller.await.unwrap().flatten().unwrap();
     }
     println!("{CONNECTIONS} connections took {:?}", started.elapsed());
@@ -130,7 +130,7 @@ async fn a_selector_that_would_match_nothing_by_mistake_is_refused() {
 async fn a_node_with_an_agent_loses_the_taint_that_waits_for_one() {
     let scenario = Scenario::shared().await;
     let node = Host::Node(1).to_string();
-    // This effect keeps no other scenario's pod off the node.
+    // PreferNoSchedule does not keep other scenarios' pods off the node.
     let taint = format!("{AGENT_NOT_READY_TAINT}:PreferNoSchedule");
     scenario.kubectl(&["taint", "node", &node, &taint]).await.unwrap();
     let is_open = |node: &Node| {
@@ -139,8 +139,8 @@ async fn a_node_with_an_agent_loses_the_taint_that_waits_for_one() {
     };
     scenario.until(&node, "has lost the taint", is_open).await;
 
-    // That is all that the controller's account may do to a node.
-    let controller = scenario.visiting(NAMESPACE).acting_as("lodestone-controller").await;
+    // Removing that taint is the only change that the controller's account may make to a node.
+    let controller = scenario.in_namespace(NAMESPACE).acting_as("lodestone-controller").await;
     let taints = json!({"spec": {"taints": [{"key": "other", "effect": "PreferNoSchedule"}]}});
     for patch in [json!({"metadata": {"labels": {"other": "label"}}}), taints] {
         // The policy takes a moment to come into force after an install.

@@ -1,4 +1,5 @@
-//! A pod with an identity never leaves as anyone else. A capture on the router is the judge.
+//! A pod with an identity never sends with another source address, as a capture on the router
+//! shows.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
@@ -10,7 +11,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use lodestone_tests::manifest::{Manifest, TOOLBOX_HTTP, claim, identity, toolbox};
 use lodestone_tests::{
-    Attached, Exclusive, Family, Host, Metrics, Namespace, Place, Probe, RunningPod, Scenario,
+    Attached, Exclusive, Family, Host, Metrics, Namespace, Netns, Probe, RunningPod, Scenario,
     Server, eventually, neighbour, until_held,
 };
 use serde_json::{Value, json};
@@ -19,8 +20,8 @@ use xtask::lab::{NAMESPACE, on_disk};
 
 const NODE: Host = Host::Node(2);
 
-/// A container that calls `server` in both families as its first act, and fails unless it is
-/// answered.
+/// A container that connects to `server` in both families as soon as it starts, and fails unless it
+/// gets replies.
 fn calling_at_once(server: &Server) -> Value {
     let [v4, v6] = Family::BOTH.map(|family| {
         let server = server.at(family);
@@ -77,21 +78,22 @@ async fn a_pod_whose_claim_is_absent_or_pending_gets_nothing_out() {
     scenario.create(identity("absent")).await;
     scenario.create(toolbox("pending").on(NODE)).await;
     scenario.create(toolbox("absent").on(NODE)).await;
-    scenario.create(toolbox("whole").on(NODE).claiming("whole")).await;
+    scenario.create(toolbox("one-to-one").on(NODE).claiming("one-to-one")).await;
 
     let before = drops(NODE, "no_identity").await;
     let is_blocked = async |name: &str, family| {
         let pod = scenario.until_running(name).await.remove(0);
-        Probe::from(&pod).impatient().call(server.at(family)).await.unwrap_err();
+        Probe::from(&pod).impatient().connect_to_server(server.at(family)).await.unwrap_err();
     };
-    let all = ["pending", "absent", "whole"].map(|name| Family::BOTH.map(|f| is_blocked(name, f)));
+    let all =
+        ["pending", "absent", "one-to-one"].map(|name| Family::BOTH.map(|f| is_blocked(name, f)));
     futures::future::join_all(all.into_iter().flatten()).await;
     assert!(drops(NODE, "no_identity").await >= before + 6.0);
     assert!(capture.frames().is_empty());
 
-    // The claims come, for IPv4 only. IPv6 stays blocked.
+    // The claims are created for IPv4 only, so IPv6 stays blocked.
     let mut claimed = Vec::new();
-    for name in ["absent", "whole"] {
+    for name in ["absent", "one-to-one"] {
         scenario.create(claim(name)).await;
         let Attached { pod, addresses } = Attached::until_ready(&scenario, name).await;
         Probe::from(&pod).leaves_as(&addresses, &server).await.unwrap();
@@ -105,17 +107,19 @@ async fn a_pod_whose_claim_is_absent_or_pending_gets_nothing_out() {
 #[tokio::test]
 async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
     let scenario = Scenario::exclusive().await;
-    let (plain, system) = (scenario.another_namespace("plain").await, scenario.visiting(NAMESPACE));
+    let (plain, system) =
+        (scenario.another_namespace("plain").await, scenario.in_namespace(NAMESPACE));
     let (server, elsewhere) = (Server::outside(), Server::outside());
     let capture = server.capture();
     let selected = |name: &str| early_caller(name, &server).pods_labelled("app", "nat").pod();
     scenario.create(claim("nat").dual()).await;
-    scenario.create(claim("whole").dual()).await;
+    scenario.create(claim("one-to-one").dual()).await;
     scenario.create(identity("nat")).await;
     scenario.create(selected("first")).await;
-    scenario.create(early_caller("whole", &server).claiming("whole").pod()).await;
-    let (first, whole) = tokio::join!(scenario.until_pod("first"), scenario.until_pod("whole"));
-    let (nat, own) = tokio::join!(scenario.until_ready("nat"), scenario.until_ready("whole"));
+    scenario.create(early_caller("one-to-one", &server).claiming("one-to-one").pod()).await;
+    let (first, one_to_one) =
+        tokio::join!(scenario.until_pod("first"), scenario.until_pod("one-to-one"));
+    let (nat, own) = tokio::join!(scenario.until_ready("nat"), scenario.until_ready("one-to-one"));
 
     // With no agent, pods that run keep their identity, and a new one waits.
     stop_agents(&scenario).await;
@@ -124,8 +128,8 @@ async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
     until_held_back(&scenario, "second", "waits for the agent").await;
 
     // Another tenant's pod starts, at the address of one that has gone, and inherits nothing.
-    scenario.delete::<Pod>("whole").await;
-    let heir = start_at(&plain, "heir", whole.address(Family::V4)).await;
+    scenario.delete::<Pod>("one-to-one").await;
+    let heir = start_at(&plain, "heir", one_to_one.address(Family::V4)).await;
     inherits_nothing(&heir, own[0], &elsewhere).await;
 
     scenario.helm_upgrade(&[]).await;
@@ -142,13 +146,14 @@ async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
     tokio::join!(plain.until_pod("free"), scenario.until_pod("unselected"));
     until_held_back(&scenario, "third", "the controller cannot be reached").await;
 
-    // Nor can the node get more ports. Once it has none, new flows are dropped and counted.
+    // Without a controller the node gets no more port blocks. Once its ports run out, new flows are
+    // dropped and counted.
     let (before, outside) = (drops(NODE, "no_free_port").await, server.at(Family::V4));
     let flood = || {
         let open = |port| std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port));
         (10_000..14_000).try_for_each(|port| open(port)?.send_to(&[], outside).map(drop))
     };
-    Place::from(&first).within(flood).unwrap().unwrap();
+    Netns::from(&first).within(flood).unwrap().unwrap();
     assert!(drops(NODE, "no_free_port").await > before);
 
     // A rebooted node is silent, and holds its pods back, until it has fresh state.
@@ -157,7 +162,7 @@ async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
     assert_eq!(Metrics::of(NODE).await.sum("lodestone_attracted", &[]), 0.0);
     assert_ne!(neighbour(nat[0]).await, Some(NODE));
 
-    // Lodestone's own pods start all the while.
+    // The hook must let Lodestone's own pods start, even while it holds others back.
     scenario.helm_upgrade(&[]).await;
     for name in ["first", "second", "third"] {
         Probe::from(&scenario.until_pod(name).await).leaves_as(&nat, &server).await.unwrap();
@@ -169,7 +174,7 @@ async fn nothing_leaks_while_the_agent_the_controller_or_the_node_is_away() {
 }
 
 async fn stop_agents(scenario: &Exclusive) {
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     let nowhere = json!({"spec": {"template": {"spec": {"nodeSelector": {"no-such": "node"}}}}});
     system.patch::<DaemonSet>("lodestone-agent", nowhere).await;
     until_no_pods(&system, "agent").await;

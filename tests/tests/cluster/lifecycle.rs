@@ -132,7 +132,7 @@ async fn finalizers_keep_a_claim_its_address_and_its_class_while_a_service_uses_
         scenario.until(&name, "says why it stays", explains).await.status.unwrap().phase,
         Bound
     );
-    scenario.visiting("default").until_event(&pool.name, "ClassTerminating").await;
+    scenario.in_namespace("default").until_event(&pool.name, "ClassTerminating").await;
     scenario.create(pool.claim("late")).await;
     until_refused(&scenario, "late", "ClassTerminating").await;
     assert_eq!(ingress(&scenario.get("web").await), [address]);

@@ -1,4 +1,4 @@
-//! Objects at and past the limits work or are refused, and an admin's slip harms no one.
+//! Objects at and past the limits work or are refused, and an admin's mistake harms no one.
 
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Service;
@@ -65,7 +65,7 @@ async fn large_objects_work_or_are_refused_and_another_tenant_is_served() {
     let nat = Attached::until_ready(&greedy, "nat").await;
     Probe::from(&nat.pod).leaves_as(&nat.addresses, &Server::outside()).await.unwrap();
 
-    // Admission does not count those of the older annotation.
+    // Admission does not count the source ranges in the legacy annotation, so the controller must.
     let annotation = json!({lodestone_api::SOURCE_RANGES_ANNOTATION: source_ranges(Family::V4, 10_001).join(",")});
     let patch = json!({"metadata": {"annotations": annotation}, "spec": {"loadBalancerSourceRanges": null}});
     greedy.patch::<Service>("web", patch).await;

@@ -9,7 +9,7 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use lodestone_tests::manifest::{claim, identity, load_balancer, toolbox};
-use lodestone_tests::{Daemon, Host, Lab, Place, Probe, Scenario, eventually, unblock};
+use lodestone_tests::{Daemon, Host, Lab, Netns, Probe, Scenario, eventually, unblock};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -23,7 +23,7 @@ use crate::steps::*;
 async fn every_query_of_the_dashboard_has_data_and_every_alert_its_metrics() {
     let scenario = Scenario::shared().await;
     scenario.create(claim("web").spec(json!({"sharing": "Shared"}))).await;
-    scenario.create(claim("troubled").class(&scenario.unique("absent"))).await;
+    scenario.create(claim("pending").class(&scenario.unique("absent"))).await;
     scenario.create(identity("web")).await;
     scenario.create(toolbox("web")).await;
     scenario.create(load_balancer("web").claiming("web")).await;
@@ -31,7 +31,7 @@ async fn every_query_of_the_dashboard_has_data_and_every_alert_its_metrics() {
     until_served(scenario.until_ready("web").await[0], &pod.name).await;
 
     let query = ["get", "pods", "-lapp.kubernetes.io/component=controller", "-ojsonpath={..podIP}"];
-    let controllers = scenario.visiting(NAMESPACE).kubectl(&query).await.unwrap();
+    let controllers = scenario.in_namespace(NAMESPACE).kubectl(&query).await.unwrap();
     let controllers =
         controllers.split(' ').map(|ip| ("controller", Host::Node(1), ip.parse().unwrap(), 9744));
     let agents =
@@ -52,7 +52,7 @@ async fn every_query_of_the_dashboard_has_data_and_every_alert_its_metrics() {
     });
     fs::write(dir.path().join("prometheus.yml"), configuration.to_string()).unwrap();
     let address = StdListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut prometheus = Place::from(Host::Control).command("prometheus");
+    let mut prometheus = Netns::from(Host::Control).command("prometheus");
     prometheus.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
     let _prometheus = Daemon::start(
         prometheus.current_dir(&dir).arg(format!("--web.listen-address={address}")),
@@ -98,7 +98,7 @@ async fn every_query_of_the_dashboard_has_data_and_every_alert_its_metrics() {
     }
 }
 
-/// Serves on `control` what only a node can reach, and returns its address.
+/// Relays metrics that only a node can reach to a port on `control`, and returns that address.
 async fn relay(
     node: Host,
     address: IpAddr,

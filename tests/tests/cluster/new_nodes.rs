@@ -7,7 +7,7 @@ use lodestone_tests::{Host, Scenario};
 use serde_json::json;
 use xtask::process::Run;
 
-/// The default `agent.nodeSelector` asks for `linux`.
+/// The label in which the default `agent.nodeSelector` asks for `linux`.
 const OS_LABEL: &str = "kubernetes.io/os";
 
 /// A Node with no kubelet, so its agent never starts. It is deleted even if the scenario fails,

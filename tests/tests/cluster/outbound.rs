@@ -1,5 +1,5 @@
-//! Each way of leaving as an address, with the pod, the attracting node and the client all in
-//! different places. `cargo xtask test` runs these in a lab for each CNI.
+//! Each kind of outbound identity, with the pod, the attracting node and the client on different
+//! hosts. `cargo xtask test` runs these scenarios in a lab for each CNI.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -12,8 +12,8 @@ use lodestone_tests::manifest::{
     HTTP, TCP_ECHO, TOOLBOX_HTTP, UDP_ECHO, claim, identity, service, toolbox,
 };
 use lodestone_tests::{
-    Attached, Capture, Class, Estate, Family, Guest, Host, Lab, Namespace, Place, Probe,
-    RunningPod, Scenario, Server, eventually, until_held,
+    Attached, Capture, Class, Family, Guest, Host, Lab, Namespace, Netns, Probe, RunningPod,
+    Scenario, Server, Workloads, eventually, until_held,
 };
 use serde_json::json;
 use tokio::net::UdpSocket;
@@ -48,7 +48,7 @@ async fn a_pod_has_a_whole_address_in_and_out() {
         let (outside, own_port) = (server.at(family), SocketAddr::new(vm.pod.address(family), 500));
         let pod_500 = pod.bound_to(own_port);
         let socket = pod_500.udp(outside.ip(), outside.port()).unwrap();
-        assert_eq!(pod_500.call(outside).await.unwrap().1, (address, 500).into());
+        assert_eq!(pod_500.connect_to_server(outside).await.unwrap().1, (address, 500).into());
         assert_eq!(pod_500.seen_over_udp(&socket).await.unwrap(), (address, 500).into());
         pod.ping(outside.ip()).await.unwrap();
     }
@@ -95,7 +95,7 @@ async fn pods_leave_as_one_address_straight_from_their_nodes() {
     tenant.create(identity("nat").spec(json!({"podSelector": {"matchLabels": null}}))).await;
     tenant.create(toolbox("nat").on(PODS)).await;
     let Attached { pod: first, addresses } = Attached::until_ready(&tenant, "nat").await;
-    let (mut open, _) = Probe::from(&first).call(server.at(Family::V4)).await.unwrap();
+    let (mut open, _) = Probe::from(&first).connect_to_server(server.at(Family::V4)).await.unwrap();
 
     // A pod on another node joins, and the open connection does not notice.
     tenant.create(toolbox("second").on(Host::Node(3))).await;
@@ -117,7 +117,7 @@ async fn pods_leave_as_one_address_straight_from_their_nodes() {
     until_held(&addresses, &scenario.nodes(), &[HOLDER]).await;
     stays_as_it_is_inside(&scenario, &first, &second).await;
 
-    // Only the server that was called may answer, even on a port that is in use.
+    // Only the server that the pod contacted can reach it, even on a port that is in use.
     let (outside, pod) = (server.at(Family::V4), Probe::from(&first));
     let socket = pod.udp(outside.ip(), outside.port()).unwrap();
     let port = pod.seen_over_udp(&socket).await.unwrap().port();
@@ -135,7 +135,7 @@ async fn pods_leave_as_one_address_straight_from_their_nodes() {
     open.echo(1000).await.unwrap();
 }
 
-/// Pods, nodes, ClusterIPs and NodePorts see of `pod` what they would with no identity.
+/// Checks that pods, nodes, ClusterIPs and NodePorts see `pod` as they would without an identity.
 async fn stays_as_it_is_inside(scenario: &Scenario, pod: &RunningPod, peer: &RunningPod) {
     let node_port = json!({"type": "NodePort"});
     let to_peer: Service = scenario.create(service("second").spec(node_port.clone())).await;
@@ -161,7 +161,7 @@ async fn stays_as_it_is_inside(scenario: &Scenario, pod: &RunningPod, peer: &Run
                 eventually("it is called", async || client.page(node, pods_port).await).await;
             assert_eq!([&out.pod, &back.pod], [&peer.name, &pod.name]);
         }
-        // The CNI masquerades this, or with native routing does not.
+        // The CNI masquerades a packet to another node, unless it routes natively.
         let node = Host::Node(3).address(family);
         let filter = format!("dst host {node} and udp dst port 7009");
         let at_node = Capture::start(Host::Node(3), &filter);
@@ -192,9 +192,9 @@ async fn vpcs_with_the_same_addresses_leave_as_their_own() {
             (server.at(family), SocketAddr::new(private.parse().unwrap(), 5000));
         let mut open = Vec::new();
         for (guest, addresses) in guests.iter().zip([&ours, &theirs]) {
-            let probe = Probe::from(guest.place()).bound_to(source);
+            let probe = Probe::from(guest.netns()).bound_to(source);
             let socket = probe.udp(outside.ip(), outside.port()).unwrap();
-            let (connection, seen) = probe.call(outside).await.unwrap();
+            let (connection, seen) = probe.connect_to_server(outside).await.unwrap();
             assert_eq!(seen.ip(), addresses[family as usize]);
             probe.ping(outside.ip()).await.unwrap();
             open.push((probe, socket, connection, seen.ip()));
@@ -207,8 +207,8 @@ async fn vpcs_with_the_same_addresses_leave_as_their_own() {
 
     // The other replica serves too, and so does a gateway that masquerades first.
     let replica = our_gateways.iter().find(|pod| pod.node != shared[0].node).unwrap();
-    let _nat = Place::from(replica).masquerade();
-    Probe::from(Guest::behind(replica).place()).leaves_as(&ours, &server).await.unwrap();
+    let _nat = Netns::from(replica).masquerade();
+    Probe::from(Guest::behind(replica).netns()).leaves_as(&ours, &server).await.unwrap();
     Probe::from(replica).leaves_as(&ours, &server).await.unwrap();
 
     let mut claimed = [ours, theirs].concat();
@@ -216,11 +216,11 @@ async fn vpcs_with_the_same_addresses_leave_as_their_own() {
     assert_eq!(capture.sources(), claimed);
 
     // A private source gets no answer from the other tenant's pod.
-    let guest = Probe::from(guests[0].place()).impatient();
+    let guest = Probe::from(guests[0].netns()).impatient();
     guest.page(shared[1].address(Family::V4), TOOLBOX_HTTP).await.unwrap_err();
 }
 
-/// Applies the guide's example as it is. Only its claim is made first, to be in `class`.
+/// Applies the VPC example unchanged. Its claim is created first, so that it is in `class`.
 async fn apply_example(namespace: &Namespace, class: &Class) -> (Vec<IpAddr>, Vec<RunningPod>) {
     namespace.create::<PublicIPClaim>(class.claim("vpc")).await;
     if Lab::attach().unwrap().options().cni == Cni::Multus {
@@ -243,26 +243,27 @@ async fn apply_example(namespace: &Namespace, class: &Class) -> (Vec<IpAddr>, Ve
 async fn a_forward_chain_deny_rule_blocks_every_mode_in_both_directions() {
     let scenario = Scenario::shared().await;
     let class = Class::on(&scenario, &[HOLDER]).await;
-    scenario.create(class.claim("gateway")).await;
-    scenario.create(identity("gateway").spec(json!({"mode": "Gateway"}))).await;
-    scenario.create(toolbox("gateway").on(PODS)).await;
-    let Estate { web, whole, caller, server } = &Estate::on(PODS, &scenario, &class).await;
+    create_gateway(&scenario, &class, PODS).await;
+    let Workloads { web, one_to_one, egress, server } =
+        &Workloads::on(PODS, &scenario, &class).await;
     let gateway = Attached::until_ready(&scenario, "gateway").await;
-    Place::from(&gateway.pod).forward();
+    Netns::from(&gateway.pod).forward();
     let guest = Guest::behind(&gateway.pod);
 
     let mut sockets = Vec::new();
     for family in Family::BOTH {
         let (client, outside) = (Probe::from(Host::Client), server.at(family));
-        let called = [web, whole].map(|one| client.udp(one.addresses[family as usize], UDP_ECHO));
-        let callers = [Probe::from(&whole.pod), Probe::from(&caller.pod), guest.place().into()];
+        let called =
+            [web, one_to_one].map(|one| client.udp(one.addresses[family as usize], UDP_ECHO));
+        let callers =
+            [Probe::from(&one_to_one.pod), Probe::from(&egress.pod), guest.netns().into()];
         let calling = callers.map(|probe| probe.udp(outside.ip(), outside.port()));
         sockets.extend(called.into_iter().chain(calling).map(Result::unwrap));
     }
     // Flows that are open already are policed too.
     assert_eq!(answered(&sockets, Probe::from(Host::Client)).await, sockets.len());
 
-    let pods = [web, whole, caller, &gateway];
+    let pods = [web, one_to_one, egress, &gateway];
     let [v4, v6] =
         Family::BOTH.map(|family| pods.map(|one| one.pod.address(family).to_string()).join(","));
     for end in ["saddr", "daddr"] {
@@ -272,16 +273,24 @@ async fn a_forward_chain_deny_rule_blocks_every_mode_in_both_directions() {
                 ip6 {end} {{ {v6} }} meta l4proto udp drop
             }}"
         );
-        let policy = Place::from(PODS).add_table("inet network_policy", &deny);
+        let policy = Netns::from(PODS).add_table("inet network_policy", &deny);
         assert_eq!(answered(&sockets, Probe::from(Host::Client).impatient()).await, 0, "{end}");
         drop(policy);
         assert_eq!(answered(&sockets, Probe::from(Host::Client)).await, sockets.len(), "{end}");
     }
 }
 
+/// Creates a claim, a gateway identity and its pod, all called `gateway`.
+pub async fn create_gateway(namespace: &Namespace, class: &Class, node: Host) {
+    namespace.create(class.claim("gateway")).await;
+    namespace.create(identity("gateway").spec(json!({"mode": "Gateway"}))).await;
+    namespace.create(toolbox("gateway").on(node)).await;
+}
+
+/// Sends a datagram on each socket, and counts those that get a reply.
 pub async fn answered(sockets: &[UdpSocket], patience: Probe) -> usize {
     let answers = sockets.iter().map(async |socket| {
-        // An answer to an earlier, repeated question is none to this one.
+        // Discard late replies to earlier requests, which would be taken for this one's.
         while socket.try_recv(&mut [0; 64]).is_ok() {}
         patience.ask(socket, b"anyone?").await
     });
@@ -304,13 +313,13 @@ async fn a_pod_that_forges_another_tenants_source_gains_nothing() {
 
     let capture = server.capture();
     for name in ["tenant", "near", "far"] {
-        let forger = Place::from(&other.until_running(name).await[0]);
+        let forger = Netns::from(&other.until_running(name).await[0]);
         for &source in victim.addresses.iter().chain(&victim.pod.addresses) {
             forger.send_forged(source, server.at(Family::of(source))).unwrap();
         }
-        // Its honest packets take the same path, so the forged ones have been judged by now.
+        // Genuine packets take the same path, so once they pass, the forged ones have been handled.
         for family in Family::BOTH {
-            Probe::from(forger).call(server.at(family)).await.unwrap();
+            Probe::from(forger).connect_to_server(server.at(family)).await.unwrap();
         }
     }
     let sources = capture.sources();

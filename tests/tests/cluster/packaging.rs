@@ -1,4 +1,4 @@
-//! What is shipped beside the binaries: the examples, the story for kind, and the health rules.
+//! What is shipped beside the binaries: the examples, the demo for kind, and the health rules.
 
 use std::fs;
 
@@ -9,14 +9,14 @@ use k8s_openapi::api::admissionregistration::v1::{
 use lodestone_tests::manifest::{Manifest, claim};
 use lodestone_tests::{Host, Scenario, eventually, unblock};
 use serde_json::{Value, json};
-use xtask::demo::Stage;
+use xtask::demo::Demo;
 use xtask::lab::admin_kubeconfig;
 use xtask::process::{Run, command};
 use xtask::workspace;
 
 use crate::steps::*;
 
-/// As dry runs, since the classes and peers among them would disturb the lab.
+/// The examples are applied as dry runs, because their classes and peers would disturb the lab.
 #[tokio::test]
 async fn the_api_server_takes_every_example() {
     let scenario = Scenario::shared().await;
@@ -58,8 +58,8 @@ async fn the_main_story_needs_only_a_kubeconfig_and_a_command() {
         format!("--kubeconfig={}", kubeconfig.display()),
         format!("--namespace={}", scenario.name()),
     ];
-    let stage = Stage::new(kubectl, ["nsenter".into(), format!("--net={}", client.display())]);
-    unblock(move || stage.tell_story()).await.unwrap();
+    let demo = Demo::new(kubectl, ["nsenter".into(), format!("--net={}", client.display())]);
+    unblock(move || demo.main_story()).await.unwrap();
 }
 
 #[tokio::test]
@@ -86,7 +86,7 @@ async fn a_held_claim_is_healthy_to_argo_cd_and_flux_and_a_pending_one_is_not() 
         assert_eq!(command(workspace::check_tool("lua")).arg("-").feed(&script).unwrap(), health);
     }
 
-    // The API server has the same CEL as Flux, so a policy that admits only healthy claims runs it.
+    // The API server has the same CEL as Flux, so an admission policy can evaluate Flux's rule.
     let (name, flux) = (scenario.unique("flux"), shipped("flux.yaml"));
     let [current, failed] = ["current", "failed"]
         .map(|field| flux["spec"]["healthCheckExprs"][0][field].as_str().unwrap());

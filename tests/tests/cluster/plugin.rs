@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use lodestone_api::{PublicIPClaim, PublicIPPhase};
 use lodestone_tests::manifest::{HTTP, TCP_ECHO, UDP_ECHO, load_balancer, toolbox};
 use lodestone_tests::{
-    Family, Guest, Host, Place, Probe, Pulse, Scenario, Server, eventually, unblock,
+    Family, Guest, Host, Netns, Probe, Scenario, Server, UdpStream, eventually, unblock,
 };
 use serde_json::{Value, json};
 use xtask::lab::NAMESPACE;
@@ -97,7 +97,7 @@ async fn a_tenant_claims_attaches_moves_and_releases_and_each_step_is_on_record(
     ];
     eventually("the log has the address's history", async || {
         let logs = ["logs", "--selector=app.kubernetes.io/component=controller", "--tail=-1"];
-        let log = scenario.visiting(NAMESPACE).kubectl(&logs).await?;
+        let log = scenario.in_namespace(NAMESPACE).kubectl(&logs).await?;
         let mut records =
             log.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         records.retain(|record| record["claim_uid"] == json!(claim.uid()));
@@ -146,10 +146,10 @@ async fn an_admin_sees_who_used_a_public_port_and_how_busy_an_address_is() {
     scenario.publicip("attach vpc service/gateway").await.success();
     let (address, guest, server) =
         (scenario.until_ready("vpc").await[0], Guest::behind(&pod), Server::outside());
-    Place::from(&pod).forward();
+    Netns::from(&pod).forward();
 
     let (_open, seen) = eventually("the guest calls out", async || {
-        Probe::from(guest.place()).impatient().call(server.at(Family::V4)).await
+        Probe::from(guest.netns()).impatient().connect_to_server(server.at(Family::V4)).await
     })
     .await;
     let flows =
@@ -161,7 +161,8 @@ async fn an_admin_sees_who_used_a_public_port_and_how_busy_an_address_is() {
     );
     assert!(flow["private"].as_str().unwrap().starts_with(Guest::ADDRESSES[0]), "{flow}");
 
-    let _pulse = Pulse::start(SocketAddr::new(address, UDP_ECHO), Duration::from_millis(5)).await;
+    let _pulse =
+        UdpStream::start(SocketAddr::new(address, UDP_ECHO), Duration::from_millis(5)).await;
     let closed = Probe::from(Host::Client).udp(address, 1).unwrap();
     let knock = async {
         loop {

@@ -56,8 +56,8 @@ async fn cluster_ips_still_work() {
     // Without kube-proxy, Cilium serves the sockets in the node's cgroup, and a probe is outside it.
     let mut caller = None;
     if Lab::attach().unwrap().options().no_kube_proxy {
-        scenario.create(toolbox("caller").on(Host::Node(2))).await;
-        caller = scenario.until_running("caller").await.pop();
+        scenario.create(toolbox("client").on(Host::Node(2))).await;
+        caller = scenario.until_running("client").await.pop();
     }
     for address in cluster_ips {
         let address: std::net::IpAddr = address.parse().unwrap();
@@ -69,7 +69,8 @@ async fn cluster_ips_still_work() {
     }
 }
 
-/// From the pod's own cgroup, as a CNI may serve ClusterIPs and NodePorts at the socket.
+/// Fetches a page from the pod's own cgroup, because a CNI may translate ClusterIPs and NodePorts
+/// there.
 pub async fn wget(
     scenario: &Scenario,
     pod: &RunningPod,

@@ -1,4 +1,4 @@
-//! The inventory survives a restore from backup, as `docs/admins.md` has it.
+//! The inventory survives a restore from backup, by the steps in the docs.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +14,7 @@ use xtask::lab::state_dir;
 
 use crate::steps::*;
 
-/// Saves objects as `kubectl get -o yaml` gives them, and returns the file.
+/// Saves the output of `kubectl get -o yaml`, and returns the flag that names the file.
 async fn back_up(admin: &Namespace, label: &str, what: &[&str]) -> String {
     let file = state_dir().join(format!("{}-{label}.yaml", admin.name()));
     let saved = admin.kubectl(&[&["get", "--output=yaml"], what].concat()).await.unwrap();
@@ -35,7 +35,8 @@ async fn a_backup_restored_in_any_order_gives_every_tenant_the_same_addresses() 
     for claim_name in ["gone", "web", "unattached"] {
         scenario.create(claim(claim_name).class(&name).dual()).await;
         held.insert(claim_name, scenario.until_bound(claim_name).await);
-        // The later addresses would be deleted if their claims were taken for gone.
+        // Later addresses get the Delete policy, so they would be lost if a restore made their
+        // claims look deleted.
         let deleting = json!({"spec": {"reclaimPolicy": "Delete"}});
         scenario.patch::<PublicIPClass>(&name, deleting).await;
     }

@@ -21,9 +21,9 @@ use xtask::process::Run;
 
 use crate::steps::{deploy, until_ingress, until_reason, until_served};
 
-/// With two pods, one is missed by this many connections once in a thousand million times.
+/// Enough connections that the chance of missing one of two pods is one in a billion.
 const CONNECTIONS: usize = 31;
-/// Below the ports that the kernel picks, so no other scenario's connection has it.
+/// A port below the ephemeral range, so that no other scenario's connection uses it.
 const CLIENT_PORT: u16 = 20_053;
 
 async fn pods_behind(address: IpAddr) -> Result<BTreeSet<String>> {
@@ -119,7 +119,7 @@ async fn affinity_and_the_local_policy_each_keep_a_client_on_one_pod() {
 
     edit(&scenario, json!({"sessionAffinity": "ClientIP"})).await;
     until_spread_over(address, 1).await;
-    // The node that attracts the address has no part in it.
+    // Affinity does not depend on which node attracts the address.
     let chosen = pods_behind(address).await.unwrap();
     for node in [Host::Node(2), Host::Node(3)] {
         class.allow(&[node]).await;

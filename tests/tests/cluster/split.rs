@@ -4,7 +4,8 @@
 
 use lodestone_tests::manifest::{TCP_ECHO, UDP_ECHO};
 use lodestone_tests::{
-    Change, Class, Estate, Family, Host, Place, Probe, Scenario, eventually, until_held, until_lost,
+    Class, Family, Host, Netns, Probe, Scenario, TemporaryChange, Workloads, eventually,
+    until_held, until_lost,
 };
 use serde_json::json;
 use xtask::lab::Subnet;
@@ -13,10 +14,10 @@ use crate::failover::is_ready;
 
 const ON_THE_SEGMENT: [Host; 2] = [Host::Node(1), Host::Node(2)];
 
-async fn until_served(estate: &Estate) {
-    eventually("every kind of address is served", async || estate.serves().await).await;
+async fn until_served(workloads: &Workloads) {
+    eventually("every kind of address is served", async || workloads.serves().await).await;
     let client = Probe::from(Host::Client);
-    for &address in estate.web.addresses.iter().chain(&estate.whole.addresses) {
+    for &address in workloads.web.addresses.iter().chain(&workloads.one_to_one.addresses) {
         client.connect(address, TCP_ECHO).await.unwrap().echo(200_000).await.unwrap();
         // The first full-size datagram may draw an ICMP error, and then the client fragments.
         let size = if address.is_ipv4() { 1472 } else { 1452 };
@@ -27,13 +28,13 @@ async fn until_served(estate: &Estate) {
     }
 }
 
-fn unplug(node: Host, subnet: Subnet) -> Change {
+fn unplug(node: Host, subnet: Subnet) -> TemporaryChange {
     let port = subnet.port(node);
     let chains = format!(
         "chain from_node {{ type filter hook prerouting priority 0; iifname {port} drop; }}
          chain to_node {{ type filter hook postrouting priority 0; oifname {port} drop; }}"
     );
-    Place::from(Host::Switch).add_table("bridge unplugged", &chains)
+    Netns::from(Host::Switch).add_table("bridge unplugged", &chains)
 }
 
 async fn name_the_gateways(class: &Class) {
@@ -47,7 +48,7 @@ async fn replies_find_the_public_router_from_on_and_off_the_segment() {
     for (name, node) in [("near", Host::Node(2)), ("far", Host::Node(3))] {
         let namespace = scenario.another_namespace(name).await;
         let class = Class::on(&scenario, &[Host::Node(1)]).await;
-        until_served(&Estate::on(node, &namespace, &class).await).await;
+        until_served(&Workloads::on(node, &namespace, &class).await).await;
     }
 }
 
@@ -56,31 +57,35 @@ async fn losing_the_public_link_moves_an_address_and_losing_the_management_link_
     let scenario = Scenario::exclusive().await;
     let [first, second] = ON_THE_SEGMENT;
     let class = Class::on(&scenario, &[first]).await;
-    let estate = Estate::on(second, &scenario, &class).await;
+    let workloads = Workloads::on(second, &scenario, &class).await;
     // With no third node on the segment, only the gateway can witness a loss.
     name_the_gateways(&class).await;
     class.allow(&ON_THE_SEGMENT).await;
     class.until_agents_know(&ON_THE_SEGMENT).await;
-    until_served(&estate).await;
-    let mut held = estate.hold(40).await;
+    until_served(&workloads).await;
+    let mut traffic = workloads.open_connections(40).await;
 
     let unplugged = unplug(first, Subnet::Management);
     let name = first.to_string();
     let noticed = scenario.until(&name, "is NotReady", |node| !is_ready(node));
-    held.losing_nothing("the management link is lost", noticed).await;
-    until_held(&estate.addresses(), &ON_THE_SEGMENT, &[first]).await;
+    traffic.survive_without_loss("the management link is lost", noticed).await;
+    until_held(&workloads.addresses(), &ON_THE_SEGMENT, &[first]).await;
     drop(unplugged);
     scenario.until(&name, "is Ready", is_ready).await;
 
     let unplugged = unplug(first, Subnet::Public);
-    held.through("the public link is lost", until_held(&estate.addresses(), &[second], &[second]))
+    traffic
+        .survive(
+            "the public link is lost",
+            until_held(&workloads.addresses(), &[second], &[second]),
+        )
         .await;
     drop(unplugged);
     until_lost(0, &ON_THE_SEGMENT).await;
-    until_held(&estate.addresses(), &ON_THE_SEGMENT, &[second]).await;
+    until_held(&workloads.addresses(), &ON_THE_SEGMENT, &[second]).await;
 }
 
-/// Puts the nodes' public addresses back when it goes.
+/// Restores the nodes' public addresses on drop.
 struct Unaddressed;
 
 impl Unaddressed {
@@ -92,7 +97,7 @@ impl Unaddressed {
                     Subnet::Public.address(node, family)
                 )
             });
-            Place::from(node).ip(&commands.collect::<String>());
+            Netns::from(node).ip(&commands.collect::<String>());
         }
     }
 }
@@ -111,9 +116,9 @@ async fn a_public_link_needs_no_address_of_its_own() {
     let ranges = ["203.0.113.40/30", "2001:db8:113::4:0/126"];
     let class = Class::with_ranges(&scenario, &ranges, &[Host::Node(1)]).await;
     class.edit(json!({"l2": {"interfaces": ["eth0"]}})).await;
-    let estate = Estate::on(Host::Node(2), &scenario, &class).await;
-    until_served(&estate).await;
+    let workloads = Workloads::on(Host::Node(2), &scenario, &class).await;
+    until_served(&workloads).await;
 
     name_the_gateways(&class).await;
-    until_served(&estate).await;
+    until_served(&workloads).await;
 }

@@ -25,7 +25,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Has the addresses 1 to `size`.
+    /// Creates a class with the host addresses 1 to `size`.
     pub async fn new(scenario: &Scenario, size: u8, spec: Value) -> Self {
         static NEXT: AtomicU8 = AtomicU8::new(0);
         let subnet = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -107,7 +107,8 @@ pub async fn force_delete<K: Object>(user: &Namespace, name: &str) {
 /// Sets the namespace's quota of claims, and waits until it is enforced.
 pub async fn set_quota(admin: &Namespace, claims: u32) {
     let hard = json!({"hard": {CLAIM_QUOTA: claims.to_string()}});
-    // Kubernetes learns of a new CRD within 30 s, but looks again at a quota only every 5 minutes.
+    // Kubernetes discovers a new CRD within 30 s, but recounts a quota only every 5 minutes, so the
+    // quota is recreated until its count is right.
     eventually("the quota counts claims", async || {
         admin.create(Manifest::<ResourceQuota>::new("claims").spec(hard.clone())).await;
         let is_seen = |quota: &ResourceQuota| quota.status.iter().any(|s| s.hard.is_some());
@@ -169,7 +170,7 @@ pub async fn until_served(address: IpAddr, pod: &str) {
 
 /// The leading controller's pod, and its epoch.
 pub async fn leader(admin: &Namespace) -> Result<(String, u64)> {
-    let lease: Lease = admin.visiting(NAMESPACE).api().get("lodestone-controller").await?;
+    let lease: Lease = admin.in_namespace(NAMESPACE).api().get("lodestone-controller").await?;
     let holder = lease.spec.and_then(|spec| spec.holder_identity).context("no controller leads")?;
     Ok((holder, lease.metadata.annotations.unwrap()["network.cozystack.io/epoch"].parse()?))
 }

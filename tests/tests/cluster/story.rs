@@ -70,7 +70,7 @@ async fn an_address_outlives_its_workload(scenario: &Scenario, hook: &str) {
         assert_takes_packets_in(hook, node).await;
     }
 
-    // The pod moves, if it can to a node that attracts neither address, so packets are steered.
+    // The pod moves, if possible to a node that attracts neither address, so packets are steered.
     let attracting = attracting_nodes(scenario, &held).await;
     let drawbacks = |node: &Host| (attracting.concat().contains(node), *node == blue.node);
     let elsewhere = scenario.nodes().into_iter().min_by_key(drawbacks).unwrap();
@@ -106,7 +106,7 @@ async fn an_address_outlives_its_workload(scenario: &Scenario, hook: &str) {
     assert_eq!(tenant.get::<PublicIPClaim>("web").await.addresses(), held);
 }
 
-/// Each address reaches `pod` over TCP and UDP, and the pod sees the client's own address.
+/// Checks that each address reaches `pod` over TCP and UDP, with the client's own source address.
 async fn serves(addresses: &[IpAddr], pod: &RunningPod, client: Probe) -> Result<()> {
     for &address in addresses {
         let expected =
@@ -119,7 +119,7 @@ async fn serves(addresses: &[IpAddr], pod: &RunningPod, client: Probe) -> Result
     Ok(())
 }
 
-/// For each address: the one node that answers for it, or with BGP, every node.
+/// Returns the nodes that attract each address: the one that answers ARP or NDP, or all with BGP.
 async fn attracting_nodes(scenario: &Scenario, addresses: &[IpAddr]) -> Vec<Vec<Host>> {
     if Fabric::current() == Fabric::Bgp {
         until_routed(addresses, &scenario.nodes()).await;
@@ -133,7 +133,8 @@ async fn attracting_nodes(scenario: &Scenario, addresses: &[IpAddr]) -> Vec<Vec<
     nodes
 }
 
-/// No node announces it or answers ARP or NDP, and none serves a packet that the router sends it from memory.
+/// Waits until no node announces the address or answers ARP or NDP for it, and no node serves a
+/// packet that the router still sends to a cached MAC.
 async fn until_silent(address: IpAddr) {
     until_routed(&[address], &[]).await;
     eventually(&format!("{address} is silent"), async || {
@@ -148,7 +149,7 @@ async fn until_silent(address: IpAddr) {
     .await;
 }
 
-/// The agent says which hook it uses, and the kernel agrees.
+/// Asserts that the agent's metrics and the kernel both show `hook` on the node's uplink.
 async fn assert_takes_packets_in(hook: &str, node: Host) {
     let metrics = Metrics::of(node).await;
     assert_eq!(metrics.sum("lodestone_hook", &[("link", "eth0"), ("hook", hook)]), 1.0, "{node}");

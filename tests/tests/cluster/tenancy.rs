@@ -38,7 +38,7 @@ async fn tenants_write_only_their_own_claims() {
         assert!(is_forbidden(tenant.try_patch::<PublicIPNode>("node1", json!({})).await));
         assert!(is_forbidden(tenant.try_create(pool.public_ip(9)).await));
         assert!(is_forbidden(tenant.try_create(class(&scenario.unique(role), &[])).await));
-        assert!(is_forbidden(tenant.visiting("default").try_create(claim("web")).await));
+        assert!(is_forbidden(tenant.in_namespace("default").try_create(claim("web")).await));
     }
     let viewer = scenario.service_account("view", "view").await;
     viewer.until_bound("edit").await;
@@ -83,7 +83,8 @@ async fn a_stock_quota_limits_claims_and_counts_released_addresses() {
         (scenario.tenant("tenant").await, Pool::new(&scenario, 9, json!({})).await);
     let first = pool.bind(&tenant, "first").await;
     pool.bind(&tenant, "second").await;
-    // Afterwards, as Kubernetes may overwrite its count of claims made meanwhile with an older one.
+    // The quota comes after the claims, because Kubernetes may overwrite the count of concurrent
+    // claims with an older one.
     set_quota(&scenario, 2).await;
     let error = tenant.try_create(pool.claim("third")).await.unwrap_err();
     assert!(error.to_string().contains("exceeded quota"), "{error}");

@@ -77,7 +77,7 @@ fn with_stream<T: Send>(
     Host::Node(1).within(move || runtime.enable_all().build()?.block_on(exchange()))?
 }
 
-/// The leader, once it steers agents, and the standby.
+/// Waits until the leader serves agents, and returns its pod and the standby's.
 async fn replicas(system: &Namespace) -> (Pod, Pod) {
     let token = agents_token(system, &[AUDIENCE]).await;
     eventually("the leader sends an agent a snapshot", async || {
@@ -95,7 +95,7 @@ async fn replicas(system: &Namespace) -> (Pod, Pod) {
 #[tokio::test]
 async fn only_an_agents_own_token_opens_a_stream_and_only_to_the_leader() {
     let scenario = Scenario::shared().await;
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     // The tenant's account even has the agent's name.
     let tenant = scenario.tenant("lodestone-agent").await;
     tenant.create(toolbox("app").pod_spec(json!({"serviceAccountName": "lodestone-agent"}))).await;
@@ -126,7 +126,7 @@ async fn only_an_agents_own_token_opens_a_stream_and_only_to_the_leader() {
 #[tokio::test]
 async fn an_agent_that_never_acknowledges_holds_up_no_one_and_is_cut_off() {
     let scenario = Scenario::shared().await;
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     let (leader, _) = replicas(&system).await;
     let bundle = discovery(&system, CA_BUNDLE).await;
     let token = agents_token(&system, &[AUDIENCE]).await;
@@ -152,7 +152,7 @@ async fn an_agent_that_never_acknowledges_holds_up_no_one_and_is_cut_off() {
 async fn an_old_certificate_authority_is_replaced_with_notice() {
     const DAY: i64 = 24 * 3600;
     let scenario = Scenario::exclusive().await;
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     let (leader, _) = replicas(&system).await;
     let token = agents_token(&system, &[AUDIENCE]).await;
     let old_bundle = discovery(&system, CA_BUNDLE).await;
@@ -181,7 +181,8 @@ async fn an_old_certificate_authority_is_replaced_with_notice() {
     .await;
     assert!(sync(&leader, &new_bundle, &token).unwrap().is_ok());
 
-    // The lab's agents have not had the week's notice.
+    // Restore the old authority, because the lab's agents have not really had a week to learn the
+    // new.
     store(json!(secret)).await;
     eventually("the old certificate is served again", async || sync(&leader, &old_bundle, &token))
         .await

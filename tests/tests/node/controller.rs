@@ -17,13 +17,13 @@ use crate::namespace::Namespace;
 
 pub const NODE: &str = "node1";
 
-struct StandIn {
+struct FakeController {
     addresses: Vec<wire::Address>,
     facts: watch::Sender<wire::Facts>,
 }
 
 #[tonic::async_trait]
-impl Controller for StandIn {
+impl Controller for FakeController {
     type SyncStream = Pin<Box<dyn Stream<Item = Result<EncodedUpdate, Status>> + Send>>;
 
     async fn sync(
@@ -79,7 +79,7 @@ pub fn start(
     runtime.spawn(async move {
         let connections =
             TcpListenerStream::new(tokio::net::TcpListener::from_std(listener).unwrap());
-        let service = ControllerServer::new(StandIn { addresses, facts });
+        let service = ControllerServer::new(FakeController { addresses, facts });
         Server::builder().tls_config(tls).unwrap().serve_with_incoming(service, connections).await
     });
     (runtime, reported)

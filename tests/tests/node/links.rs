@@ -8,7 +8,7 @@ use anyhow::ensure;
 use aya::programs::TcAttachType;
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, PacketBuilder};
 use lodestone_proto::agent::Hook;
-use lodestone_tests::Foreign;
+use lodestone_tests::ForeignProgram;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::site::{CLIENT, PORT, PUBLIC, Site, echo_on, ip, until};
@@ -35,7 +35,7 @@ fn the_agent_follows_its_uplink_through_every_change() {
 
     site.node.ip("link delete eth0");
     site.add_cable("eth1", true);
-    let foreign = site.node.within(|| Foreign::xdp("eth1"));
+    let foreign = site.node.within(|| ForeignProgram::xdp("eth1"));
     site.address("eth1", "eth1");
     assert_eq!(site.until_hooked("eth1", Hook::Tc), "another XDP program is attached");
     site.until_served(1400);
@@ -98,7 +98,7 @@ fn restarts_break_nothing_and_cleanup_leaves_only_other_peoples_programs() {
 
 /// Behind one that accepts every packet, ours would translate no reply.
 fn stays_ahead_of_another_tc_program(site: &Site) {
-    let _first = site.node.within(|| Foreign::tc_first("eth1", TcAttachType::Egress));
+    let _first = site.node.within(|| ForeignProgram::tc_first("eth1", TcAttachType::Egress));
     site.until_fault("another TC program on eth1");
     site.until_served(64);
 }

@@ -25,7 +25,7 @@ fn node(s: &Scene, number: u8, port: u16) -> SocketAddr {
 }
 
 #[test]
-fn a_packet_wears_its_identity_with_no_mark_and_is_dropped_if_it_was_masqueraded() {
+fn a_packet_gets_its_identity_with_no_mark_and_is_dropped_if_it_was_masqueraded() {
     in_each_variant(|mut s| {
         let public = give_pod_2_an_address(&mut s);
         for sent in with_ports(s.pod(2), s.remote) {
@@ -72,7 +72,7 @@ fn only_the_pod_itself_or_the_node_can_send_with_its_source() {
 }
 
 #[test]
-fn a_call_to_the_pods_own_address_is_answered_from_that_address() {
+fn a_request_to_the_pods_own_address_is_answered_from_that_address() {
     in_each_variant(|mut s| {
         let (public, pod) = (give_pod_2_an_address(&mut s), s.pod(2));
         for call in with_ports(s.remote, pod) {
@@ -131,7 +131,7 @@ fn beside_a_cnis_program_a_route_out_of_an_unhooked_link_is_refused_at_the_pods_
 }
 
 #[test]
-fn a_node_that_calls_a_pod_in_open_vswitch_is_disguised() {
+fn a_node_that_calls_a_pod_in_open_vswitch_is_source_translated() {
     in_each_variant(|mut s| {
         let (public, pod) = (SocketAddr::new(s.v.public(128), 80), s.pod(2));
         for (routed_on, port) in [(pod_link(2), 40_000), (0, 40_001)] {

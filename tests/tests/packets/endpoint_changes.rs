@@ -45,7 +45,7 @@ fn a_port_with_many_pages_of_buckets_uses_all_its_pods() {
 }
 
 #[test]
-fn new_udp_flows_are_searched_for_only_while_an_old_one_could_be_alive() {
+fn new_udp_flows_follow_the_daisy_chain_only_while_an_old_one_could_be_alive() {
     let v = VARIANTS[0];
     let long_ago = Tick(datapath::now().0.saturating_sub(Flow::UDP_IDLE_SECONDS + 2));
     // On a machine that has just booted there is no such time, and a search is right.
@@ -202,7 +202,7 @@ fn a_connection_keeps_its_pod_while_nodes_hear_of_losses() {
 
 /// It has rebooted, and forwards as any router would.
 #[test]
-fn a_node_without_programs_may_lose_a_packet_but_misleads_no_search() {
+fn a_node_without_programs_may_lose_a_packet_but_breaks_no_daisy_chain() {
     let v = VARIANTS[0];
     let (mut nodes, frontend) = segment(v, 4);
     let pods = [(4, 2, true), (2, 2, true), (3, 2, true)];
@@ -226,7 +226,7 @@ fn a_node_without_programs_may_lose_a_packet_but_misleads_no_search() {
 }
 
 #[test]
-fn a_searched_packet_that_comes_back_by_a_router_is_limited_and_no_client_is() {
+fn a_chained_packet_that_comes_back_by_a_router_is_limited_and_no_client_is() {
     for v in VARIANTS {
         let (mut nodes, frontend) = segment(v, 3);
         let mut serve =

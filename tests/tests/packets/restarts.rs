@@ -101,7 +101,7 @@ fn maps_of_another_size_or_a_later_layout_take_over_flows_counters_and_addresses
 
 /// One in which a flow lacks its last field, and maps are missing. Returns its directory.
 fn make_the_layout_an_earlier_one(node: &Node) -> PathBuf {
-    type ShorterFlow = [u8; offset_of!(Flow, surge)];
+    type ShorterFlow = [u8; offset_of!(Flow, is_overflow)];
     let maps = node.programs.maps_dir();
     let earlier = maps.with_file_name(format!("maps-v{}", LAYOUT_VERSION - 1));
     fs::rename(maps, &earlier).unwrap();

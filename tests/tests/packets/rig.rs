@@ -16,7 +16,7 @@ use xtask::process::wait_until;
 
 use crate::build::{Packet, ends_of, node_mac};
 use crate::network::{PODS, UPLINK, isolate_thread, pod_link};
-use crate::pool::Programs;
+use crate::program_pool::Programs;
 
 /// The last is in another subnet.
 pub const NODES: u8 = 7;

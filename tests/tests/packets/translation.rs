@@ -237,7 +237,7 @@ fn leaves_other_traffic_alone() {
 }
 
 #[test]
-fn an_old_flow_does_not_claim_a_direct_call() {
+fn an_old_flow_does_not_capture_a_direct_connection() {
     in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
         for request in [tcp(client, here, "S"), udp(client, here)] {
             let direct = request.clone().dst(pod);
@@ -273,7 +273,7 @@ fn one_client_port_reaches_one_pod_by_two_addresses() {
 }
 
 #[test]
-fn a_client_that_the_reply_would_reach_past_us_is_disguised() {
+fn a_client_that_the_reply_would_reach_past_us_is_source_translated() {
     in_each_variant(|v, Scene { mut node, here, pod, .. }| {
         let own = node_mac(1);
         let neighbour = SocketAddr::new(v.pod(1, 9).ip(), 40_001);

@@ -46,7 +46,7 @@ async fn communities_aggregates_and_the_choice_of_peers_reach_the_router() {
     until_routed(&[address.into(), aggregate], &NODES[..2]).await;
     eventually("both routes have the communities", has_communities).await;
 
-    // A slip must not send the routes further than was meant.
+    // A mistyped community must not strip the others, or the routes would spread too far.
     class.edit_bgp(json!({"communities": ["no export"]})).await;
     until_unready(&scenario, "InvalidClass").await;
     Probe::from(Host::Client).page(address, HTTP).await.unwrap();
@@ -70,7 +70,7 @@ async fn a_class_can_use_l2_and_bgp_together() {
     let answer = arping.args(["arping", "-fw20", "-Irack1", &web.addresses[0].to_string()]).read();
     assert!(answer.unwrap().contains(&NODES[0].mac()));
 
-    // The router then finds the address on the rack's own subnet.
+    // Without BGP routes, the router resolves the address on the rack's own subnet.
     class.edit(json!({"bgp": null})).await;
     until_routed(&web.addresses, &[]).await;
     for address in web.addresses {

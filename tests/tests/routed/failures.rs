@@ -8,7 +8,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Node;
 use lodestone_tests::manifest::UDP_ECHO;
 use lodestone_tests::{
-    Class, Estate, Host, Lab, Metrics, Pulse, Scenario, eventually, next_hops, until_routed,
+    Class, Host, Lab, Metrics, Scenario, UdpStream, Workloads, eventually, next_hops, until_routed,
 };
 use serde_json::json;
 use xtask::lab::{CONTROLLER, NAMESPACE, bird};
@@ -37,48 +37,53 @@ async fn until_sessions_have(routes: usize) {
 #[tokio::test]
 async fn upgrades_change_no_route_and_a_dead_node_is_withdrawn() {
     let scenario = Scenario::exclusive().await;
-    let estate = Estate::on(NODES[2], &scenario, &Class::routed(&scenario, &NODES).await).await;
-    let addresses = estate.addresses();
+    let workloads =
+        Workloads::on(NODES[2], &scenario, &Class::routed(&scenario, &NODES).await).await;
+    let addresses = workloads.addresses();
     until_routed(&addresses, &NODES).await;
     until_sessions_have(addresses.len()).await;
-    let (mut held, before) = (estate.hold(24).await, changes_at_the_router());
+    let (mut traffic, before) = (workloads.open_connections(24).await, changes_at_the_router());
     assert!(before[0] >= NODES.len() * addresses.len(), "BIRD logs its routes");
 
-    held.losing_nothing("agents and controllers are upgraded", async {
-        scenario
-            .helm_upgrade(&[
-                "agent.logLevel=info\\,aya=warn",
-                "controller.logLevel=info\\,kube=warn",
-            ])
-            .await;
-        until_sessions_have(addresses.len()).await;
-    })
-    .await;
+    traffic
+        .survive_without_loss("agents and controllers are upgraded", async {
+            scenario
+                .helm_upgrade(&[
+                    "agent.logLevel=info\\,aya=warn",
+                    "controller.logLevel=info\\,kube=warn",
+                ])
+                .await;
+            until_sessions_have(addresses.len()).await;
+        })
+        .await;
     assert_eq!(changes_at_the_router(), before);
 
     let cordon = async |is_on: bool| {
         scenario.patch::<Node>("node2", json!({"spec": {"unschedulable": is_on}})).await;
     };
-    held.through("a node is cordoned", async {
-        cordon(true).await;
-        until_routed(&addresses, &[NODES[0], NODES[2]]).await;
-        cordon(false).await;
-        until_routed(&addresses, &NODES).await;
-    })
-    .await;
+    traffic
+        .survive("a node is cordoned", async {
+            cordon(true).await;
+            until_routed(&addresses, &[NODES[0], NODES[2]]).await;
+            cordon(false).await;
+            until_routed(&addresses, &NODES).await;
+        })
+        .await;
 
-    held.through("a node is cut off, with the control plane stopped", async {
-        scenario.disturb(|lab| lab.stop_control_plane().and(lab.cut(NODES[0]))).await;
-        until_routed(&addresses, &NODES[1..]).await;
-        estate.serves().await.unwrap();
-    })
-    .await;
+    traffic
+        .survive("a node is cut off, with the control plane stopped", async {
+            scenario.disturb(|lab| lab.stop_control_plane().and(lab.cut(NODES[0]))).await;
+            until_routed(&addresses, &NODES[1..]).await;
+            workloads.serves().await.unwrap();
+        })
+        .await;
     assert!(changes_at_the_router()[3] > before[3], "it was BFD that noticed");
-    held.through("it returns", async {
-        scenario.disturb(|lab| lab.heal(NODES[0])).await;
-        until_routed(&addresses, &NODES).await;
-    })
-    .await;
+    traffic
+        .survive("it returns", async {
+            scenario.disturb(|lab| lab.heal(NODES[0])).await;
+            until_routed(&addresses, &NODES).await;
+        })
+        .await;
     scenario.disturb(Lab::start_control_plane).await;
 }
 
@@ -88,13 +93,13 @@ async fn a_rebooted_node_announces_nothing_until_it_can_serve() {
     let scenario = Scenario::exclusive().await;
     let web = serve(&scenario, &Class::routed(&scenario, &NODES[..2]).await, NODES[2]).await;
     until_routed(&web.addresses, &NODES[..2]).await;
-    let system = scenario.visiting(NAMESPACE);
+    let system = scenario.in_namespace(NAMESPACE);
     let scale = async |replicas| system.kubectl(&["scale", CONTROLLER, replicas]).await.unwrap();
     scale("--replicas=0").await;
     let controllers = "--selector=app.kubernetes.io/component=controller";
     system.kubectl(&["wait", "--for=delete", "pods", controllers, "--timeout=180s"]).await.unwrap();
 
-    // Its agent starts and hooks its link, but has no state. The other node keeps its routes.
+    // The rebooted agent attaches its programs but has no state. The other node keeps its routes.
     scenario.disturb(|lab| lab.reboot(REBOOTED)).await;
     until_routed(&web.addresses, &NODES[1..2]).await;
     eventually("the agent has started", async || {
@@ -105,14 +110,15 @@ async fn a_rebooted_node_announces_nothing_until_it_can_serve() {
     assert_eq!(Metrics::of(REBOOTED).await.sum("lodestone_bgp_establishments_total", &[]), 0.0);
     assert_eq!(next_hops(web.addresses[0]).await.unwrap(), NODES[1..2]);
 
-    // Of so many flows, some move to the node the moment that it has a route.
+    // With this many flows, the router hashes some to the node as soon as it has a route.
     let target = (web.addresses[0], UDP_ECHO).into();
-    let pulses = join_all((0..24).map(|_| Pulse::start(target, Duration::from_millis(20)))).await;
-    let marks = join_all(pulses.iter().map(Pulse::mark)).await;
+    let udp_streams =
+        join_all((0..24).map(|_| UdpStream::start(target, Duration::from_millis(20)))).await;
+    let marks = join_all(udp_streams.iter().map(UdpStream::mark)).await;
     scale("--replicas=1").await;
     until_routed(&web.addresses, &NODES[..2]).await;
-    for (pulse, mark) in pulses.iter().zip(marks) {
-        assert_eq!(pulse.since(mark).await.lost, 0);
+    for (udp_stream, mark) in udp_streams.iter().zip(marks) {
+        assert_eq!(udp_stream.since(mark).await.lost, 0);
     }
     let steered = [("direction", "steered")];
     assert!(Metrics::of(REBOOTED).await.sum("lodestone_packets_total", &steered) > 0.0);

@@ -36,8 +36,8 @@ async fn status_tells_what_is_wrong_and_a_password_is_rotated() {
     assert_eq!((&*first.node, &*first.bfd, first.since.is_some()), ("node1", "Up", true));
     assert_eq!(first.capabilities, ["IPv4", "IPv6", "GracefulRestart"]);
 
-    // With its Secret missing, the session stays as it was.
-    let (system, name) = (scenario.visiting(NAMESPACE), scenario.unique("md5"));
+    // While the peer's Secret is missing, the session stays as it was.
+    let (system, name) = (scenario.in_namespace(NAMESPACE), scenario.unique("md5"));
     edit(json!({"passwordSecretName": name})).await;
     let kept = until_ready_says(&scenario, "InvalidPeer", "has no Secret").await;
     assert_eq!((kept.state, kept.since), (SessionState::Established, first.since));

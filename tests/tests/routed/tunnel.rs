@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Secret;
 use lodestone_ebpf::{ProbeKey, tunnel};
 use lodestone_tests::manifest::{HTTP, TCP_ECHO, UDP_ECHO, toolbox};
 use lodestone_tests::{
-    Class, Estate, Family, Host, Metrics, Place, Probe, Scenario, eventually, until_routed,
+    Class, Family, Host, Metrics, Netns, Probe, Scenario, Workloads, eventually, until_routed,
 };
 use serde_json::json;
 use xtask::lab::NAMESPACE;
@@ -23,7 +23,7 @@ async fn full_size_packets_get_through() {
     let scenario = Scenario::shared().await;
     let class = Class::routed(&scenario, &[ANNOUNCER]).await;
     let client = Probe::from(Host::Client);
-    // An address for each protocol, so that neither finds the path's MTU already known.
+    // Each protocol has its own address, so that neither finds the path MTU already cached.
     let over_tcp = serve(&scenario, &class, PODS).await;
     let second = scenario.another_namespace("udp").await;
     let over_udp = serve(&second, &class, PODS).await;
@@ -32,7 +32,7 @@ async fn full_size_packets_get_through() {
         client.connect(address, TCP_ECHO).await.unwrap().echo(1_000_000).await.unwrap();
     }
     for (address, size) in over_udp.addresses.into_iter().zip([1472, 1452]) {
-        // The first fails with the ICMP error that tells the client to send less at a time.
+        // The first datagram draws the ICMP error that makes the client fragment.
         let echo = async || client.impatient().echo_udp(address, UDP_ECHO, size).await;
         eventually(&format!("a full-size datagram to {address} comes back"), echo).await;
         client.echo_udp(address, UDP_ECHO, 5000).await.unwrap();
@@ -45,10 +45,10 @@ async fn a_masqueraded_pod_cannot_use_the_tunnel() {
     scenario.create(toolbox("other").on(ANNOUNCER)).await;
     let web = serve(&scenario, &Class::routed(&scenario, &[ANNOUNCER]).await, PODS).await;
     let other = scenario.until_running("other").await.remove(0);
-    let secret: Secret = scenario.visiting(NAMESPACE).get("lodestone-probe-key").await;
+    let secret: Secret = scenario.in_namespace(NAMESPACE).get("lodestone-probe-key").await;
     let key: ProbeKey = bytemuck::pod_read_unaligned(&secret.data.unwrap()["key"].0);
 
-    // Each is a datagram from the client to the Service, as the announcing node would wrap it.
+    // Each packet is the client's datagram to the Service, encapsulated as a node would do it.
     let client = Probe::from(Host::Client).udp(web.addresses[0], UDP_ECHO).unwrap();
     let (SocketAddr::V4(from), IpAddr::V4(to)) = (client.local_addr().unwrap(), web.addresses[0])
     else {
@@ -65,7 +65,7 @@ async fn a_masqueraded_pod_cannot_use_the_tunnel() {
         Metrics::of(PODS).await.sum("lodestone_drops_total", &[("reason", "tunnel_refused")])
     };
 
-    // The pod's packets have its node's address, but it cannot know the cookie.
+    // Masquerading gives the pod its node's address, but the pod cannot know the tunnel's cookie.
     let (cookie, before) = (key.tunnel_cookie(), refused().await);
     Probe::from(&other).page(web.addresses[0], HTTP).await.unwrap();
     send(Probe::from(&other), !cookie, "pod").await;
@@ -85,22 +85,22 @@ async fn a_masqueraded_pod_cannot_use_the_tunnel() {
 async fn where_the_router_filters_sources_packets_leave_through_an_announcer() {
     let scenario = Scenario::shared().await;
     let class = Class::routed(&scenario, &[ANNOUNCER]).await;
-    let estate = Estate::on(PODS, &scenario, &class).await;
-    until_routed(&estate.addresses(), &[ANNOUNCER]).await;
+    let workloads = Workloads::on(PODS, &scenario, &class).await;
+    until_routed(&workloads.addresses(), &[ANNOUNCER]).await;
 
     let rule = |address: IpAddr| {
         let family = if address.is_ipv4() { "ip" } else { "ip6" };
         format!("{family} saddr {address} fib saddr . iif oif missing drop; ")
     };
-    let rules: String = estate.addresses().into_iter().map(rule).collect();
+    let rules: String = workloads.addresses().into_iter().map(rule).collect();
     let chain = format!("chain strict {{ type filter hook prerouting priority 0; {rules}}}");
-    let _filter = Place::from(Host::Router).add_table("inet sources", &chain);
+    let _filter = Netns::from(Host::Router).add_table("inet sources", &chain);
     let client = Probe::from(Host::Client);
-    client.impatient().page(estate.web.addresses[0], HTTP).await.unwrap_err();
+    client.impatient().page(workloads.web.addresses[0], HTTP).await.unwrap_err();
 
     class.edit_bgp(json!({"fabricFiltersSources": true})).await;
-    eventually("every kind of connection works", async || estate.serves().await).await;
-    for &address in &estate.web.addresses {
+    eventually("every kind of connection works", async || workloads.serves().await).await;
+    for &address in &workloads.web.addresses {
         client.connect(address, TCP_ECHO).await.unwrap().echo(1_000_000).await.unwrap();
     }
 }

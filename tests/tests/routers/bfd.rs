@@ -12,35 +12,35 @@ use crate::{ADDRESSES, PREFIXES, until_routes};
 against!([bird Bird, frr Frr]: in_xdp_over_ipv4, in_tc_over_ipv6, a_cut_ends_the_session_at_both_ends);
 against!([bird Bird]: in_xdp_over_ipv6, in_tc_over_ipv4);
 
-fn in_xdp_over_ipv4(make: Make) -> Result<()> {
-    outlives_the_agent_and_not_the_datapath(make, Hook::Xdp, "192.0.2.11")
+fn in_xdp_over_ipv4(kind: RouterKind) -> Result<()> {
+    outlives_the_agent_and_not_the_datapath(kind, IngressHook::Xdp, "192.0.2.11")
 }
 
-fn in_xdp_over_ipv6(make: Make) -> Result<()> {
-    outlives_the_agent_and_not_the_datapath(make, Hook::Xdp, "2001:db8::11")
+fn in_xdp_over_ipv6(kind: RouterKind) -> Result<()> {
+    outlives_the_agent_and_not_the_datapath(kind, IngressHook::Xdp, "2001:db8::11")
 }
 
-fn in_tc_over_ipv4(make: Make) -> Result<()> {
-    outlives_the_agent_and_not_the_datapath(make, Hook::Tc, "192.0.2.11")
+fn in_tc_over_ipv4(kind: RouterKind) -> Result<()> {
+    outlives_the_agent_and_not_the_datapath(kind, IngressHook::Tc, "192.0.2.11")
 }
 
-fn in_tc_over_ipv6(make: Make) -> Result<()> {
-    outlives_the_agent_and_not_the_datapath(make, Hook::Tc, "2001:db8::11")
+fn in_tc_over_ipv6(kind: RouterKind) -> Result<()> {
+    outlives_the_agent_and_not_the_datapath(kind, IngressHook::Tc, "2001:db8::11")
 }
 
 /// Returns once BFD is up at both ends, and the router has the routes.
 fn connect<'a>(
-    make: Make,
-    hook: Hook,
+    kind: RouterKind,
+    hook: IngressHook,
     cable: &'a Cable,
     address: &'static str,
-) -> Result<(Node, Router<'a>, Peer)> {
+) -> Result<(RoutingNode, Router<'a>, Peer)> {
     let counter = "table inet bfd { chain input { type filter hook input priority 0; \
                    udp dport 3784 counter; }; }";
     cable.on_router("nft").args(["-f", "-"]).feed(counter)?;
     let neighbour = Neighbour { address, bfd: true, ..Default::default() };
-    let router = Router::start(make, cable, &neighbour)?;
-    let mut node = Node::new(cable, hook)?;
+    let router = Router::start(kind, cable, &neighbour)?;
+    let mut node = RoutingNode::new(cable, hook)?;
     node.snapshot(vec![peer(&neighbour)], policy(), &ADDRESSES)?;
     node.until_session(|session| session.bfd == "Up");
     until_routes(&mut node, &router, &PREFIXES);
@@ -49,8 +49,8 @@ fn connect<'a>(
 }
 
 /// Waits for the router to get so many more control packets. Four make a detection time.
-fn until_more_packets(node: &mut Node, cable: &Cable, more: u64) -> Result<()> {
-    let count = |_: &mut Node| -> Result<u64> {
+fn until_more_packets(node: &mut RoutingNode, cable: &Cable, more: u64) -> Result<()> {
+    let count = |_: &mut RoutingNode| -> Result<u64> {
         let rules = cable.on_router("nft").args(["list", "table", "inet", "bfd"]).read()?;
         let mut words = rules.split_whitespace().skip_while(|word| *word != "packets");
         Ok(words.nth(1).unwrap_or_default().parse()?)
@@ -61,12 +61,12 @@ fn until_more_packets(node: &mut Node, cable: &Cable, more: u64) -> Result<()> {
 }
 
 fn outlives_the_agent_and_not_the_datapath(
-    make: Make,
-    hook: Hook,
+    kind: RouterKind,
+    hook: IngressHook,
     address: &'static str,
 ) -> Result<()> {
     let cable = Cable::new(true)?;
-    let (mut node, router, peer) = connect(make, hook, &cable, address)?;
+    let (mut node, router, peer) = connect(kind, hook, &cable, address)?;
     let before = (router.table()?, Some(0));
 
     node.agent = None;
@@ -81,15 +81,15 @@ fn outlives_the_agent_and_not_the_datapath(
     // The node dies in the middle of a restart. FRR notices, but still waits for the restart.
     (node.agent, node.programs) = (None, None);
     node.until(|_| router.bfd_failures(), Option::is_none);
-    if make == Make::Bird {
+    if kind == RouterKind::Bird {
         until_routes(&mut node, &router, &[]);
     }
     Ok(())
 }
 
-fn a_cut_ends_the_session_at_both_ends(make: Make) -> Result<()> {
+fn a_cut_ends_the_session_at_both_ends(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(true)?;
-    let (mut node, router, peer) = connect(make, Hook::Xdp, &cable, "192.0.2.11")?;
+    let (mut node, router, peer) = connect(kind, IngressHook::Xdp, &cable, "192.0.2.11")?;
     let cut =
         "table inet cut { chain output { type filter hook output priority 0; oif wire drop; }; }";
     cable.on_router("nft").args(["-f", "-"]).feed(cut)?;
@@ -112,7 +112,7 @@ fn a_packet_that_was_forwarded_is_ignored() -> Result<()> {
     let cable = Cable::new(true)?;
     let router = cable.within_router(|| Ok(UdpSocket::bind("192.0.2.1:3784")?))?;
     router.set_read_timeout(Some(xtask::process::PATIENCE))?;
-    let mut node = Node::new(&cable, Hook::Xdp)?;
+    let mut node = RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![peer(&Neighbour { bfd: true, ..Default::default() })], policy(), &[])?;
     let mut heard = [0; 24];
     router.recv(&mut heard)?;

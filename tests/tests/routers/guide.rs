@@ -8,12 +8,12 @@ use crate::{ADDRESSES, PREFIXES, until_routes};
 
 against!([bird Bird, frr Frr]: the_routes_reach_the_kernel);
 
-fn the_routes_reach_the_kernel(make: Make) -> Result<()> {
-    let fence = format!("```{make:?}\n").to_lowercase();
+fn the_routes_reach_the_kernel(kind: RouterKind) -> Result<()> {
+    let fence = format!("```{kind:?}\n").to_lowercase();
     let block = include_str!("../../../docs/bgp.md").split_once(&fence).context("no such block")?.1;
     let cable = Cable::new(true)?;
-    let router = Router::configured(make, &cable, block.split("```").next().unwrap_or(block), 179)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::configured(kind, &cable, block.split("```").next().unwrap_or(block), 179)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     let peers = vec![peer(&Neighbour { bfd: true, ..Default::default() })];
     node.snapshot(peers, policy(), &[ADDRESSES[0], ADDRESSES[1], "198.51.100.1"])?;
 

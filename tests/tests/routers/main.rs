@@ -1,13 +1,13 @@
 //! The agent's BGP and BFD against BIRD, FRR and GoBGP, judged from the routers' own tables.
 
-/// A test for each of these makes of router, from a function that takes the make.
+/// A test for each of these kinds of router, from a function that takes the kind.
 macro_rules! against {
     ($makes:tt: $($test:ident),+ $(,)?) => { $(against!(@one $makes $test);)+ };
-    (@one [$($name:ident $make:ident),+] $test:ident) => {
+    (@one [$($name:ident $kind:ident),+] $test:ident) => {
         mod $test {
             $(#[test]
             fn $name() -> anyhow::Result<()> {
-                super::$test(lodestone_tests::routers::Make::$make)
+                super::$test(lodestone_tests::routers::RouterKind::$kind)
             })+
         }
     };
@@ -15,16 +15,16 @@ macro_rules! against {
 
 mod bfd;
 mod guide;
+mod session_errors;
 mod sessions;
-mod troubles;
 
-use lodestone_tests::routers::{Node, Router, Table};
+use lodestone_tests::routers::{Router, RoutingNode, Table};
 
 const ADDRESSES: [&str; 2] = ["203.0.113.130", "2001:db8:113::130"];
 const PREFIXES: [&str; 2] = ["203.0.113.130/32", "2001:db8:113::130/128"];
 
 /// Waits until the router has these routes and no others.
-fn until_routes(node: &mut Node, router: &Router, prefixes: &[&str]) -> Table {
+fn until_routes(node: &mut RoutingNode, router: &Router, prefixes: &[&str]) -> Table {
     let has_all = |table: &Table| prefixes.iter().all(|prefix| table.contains_key(*prefix));
     node.until(|_| router.table(), |table| table.len() == prefixes.len() && has_all(table))
 }

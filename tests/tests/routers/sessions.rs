@@ -24,19 +24,19 @@ fn with_attributes() -> RoutePolicy {
     RoutePolicy { attributes: Some(attributes), ..policy() }
 }
 
-fn route(next_hop: &str, path: &str, communities: &str, local_preference: u64) -> Route {
+fn route(next_hop: &str, path: &str, communities: &str, local_preference: u64) -> LearnedRoute {
     let [next_hop, path, communities] = [next_hop, path, communities].map(String::from);
-    Route { next_hop, path, communities, local_preference }
+    LearnedRoute { next_hop, path, communities, local_preference }
 }
 
 const COMMUNITIES: &str = "64500:7 4200000000:1:2";
 
-fn external_with_four_byte_asns(make: Make) -> Result<()> {
+fn external_with_four_byte_asns(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(true)?;
     let neighbour =
         Neighbour { node_asn: 4_200_000_011, router_asn: 4_200_000_001, ..Default::default() };
-    let router = Router::start(make, &cable, &neighbour)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     let aggregates = vec![Aggregate { prefix: "203.0.113.0/24".into(), attributes: None }];
     node.snapshot(
         vec![peer(&neighbour)],
@@ -67,11 +67,11 @@ fn external_with_four_byte_asns(make: Make) -> Result<()> {
     Ok(())
 }
 
-fn internal_with_ipv4_over_ipv6(make: Make) -> Result<()> {
+fn internal_with_ipv4_over_ipv6(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(true)?;
     let neighbour = Neighbour { address: "2001:db8::11", node_asn: 64500, ..Default::default() };
-    let router = Router::start(make, &cable, &neighbour)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![peer(&neighbour)], with_attributes(), &ADDRESSES)?;
 
     for learned in until_routes(node, &router, &PREFIXES).into_values() {
@@ -85,15 +85,15 @@ fn internal_with_ipv4_over_ipv6(make: Make) -> Result<()> {
     Ok(())
 }
 
-fn unnumbered(make: Make) -> Result<()> {
+fn unnumbered(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(false)?;
-    let has_bfd = make != Make::GoBgp;
+    let has_bfd = kind != RouterKind::GoBgp;
     let neighbour =
         Neighbour { address: Neighbour::LINK_LOCAL, bfd: has_bfd, ..Default::default() };
-    let router = Router::start(make, &cable, &neighbour)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     // GoBGP sends no router advertisements.
-    let address = if make == Make::GoBgp { "fe80::ff:fe00:1" } else { "" };
+    let address = if kind == RouterKind::GoBgp { "fe80::ff:fe00:1" } else { "" };
     node.snapshot(
         vec![Peer { address: address.into(), ..peer(&neighbour) }],
         policy(),
@@ -109,7 +109,7 @@ fn unnumbered(make: Make) -> Result<()> {
     Ok(())
 }
 
-fn multihop_from_a_loopback_to_another_port(make: Make) -> Result<()> {
+fn multihop_from_a_loopback_to_another_port(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(true)?;
     let loopback = |own: u8, other: u8| {
         format!("address add 10.0.0.{own} dev lo\nroute add 10.0.0.{other} via 192.0.2.{other}")
@@ -118,8 +118,8 @@ fn multihop_from_a_loopback_to_another_port(make: Make) -> Result<()> {
     cable.on_router("ip").args(["-batch", "-"]).feed(&loopback(1, 11))?;
     let neighbour =
         Neighbour { address: "10.0.0.11", multihop: true, port: 1179, ..Default::default() };
-    let router = Router::start(make, &cable, &neighbour)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     let far =
         Peer { address: "10.0.0.1".into(), source: "10.0.0.11/32".into(), ..peer(&neighbour) };
 
@@ -130,10 +130,10 @@ fn multihop_from_a_loopback_to_another_port(make: Make) -> Result<()> {
     Ok(())
 }
 
-fn a_restart_keeps_routes_until_end_of_rib(make: Make) -> Result<()> {
+fn a_restart_keeps_routes_until_end_of_rib(kind: RouterKind) -> Result<()> {
     let (cable, neighbour) = (Cable::new(true)?, Neighbour::default());
-    let router = Router::start(make, &cable, &neighbour)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![peer(&neighbour)], policy(), &ADDRESSES)?;
     let before = until_routes(node, &router, &PREFIXES);
     assert!(node.session().graceful_restart);

@@ -33,7 +33,7 @@ const SPECIAL: &[&str] = &["split::", "cilium::"];
 const WITH_EACH_CNI: &[&str] = &[
     "pod_network::",
     "outbound::",
-    "beside::",
+    "identity_paths::",
     "inside::",
     "fast_path::",
     "story::in_xdp_with_kube_proxy",
@@ -43,7 +43,7 @@ const WITH_EACH_CNI: &[&str] = &[
 const BESIDE_REAL_CNIS: &[&str] = &[
     "pod_network::",
     "outbound::",
-    "beside::",
+    "identity_paths::",
     "inside::",
     "cilium::",
     "delegated::an_annotated",
@@ -58,7 +58,7 @@ const NEED_NETFILTER: [&str; 2] = ["a_forward_chain_deny_rule", "fast_path::"];
 /// Cilium drops these by default, with or without us.
 const OTHER_PROTOCOLS: &str = "gre_and_esp";
 const WITH_BGP: &[&str] = &[
-    "whole::",
+    "one_to_one::",
     "identities::",
     "monitoring::",
     "story::in_xdp_with_kube_proxy",

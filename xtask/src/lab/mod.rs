@@ -192,8 +192,8 @@ impl Lab {
     }
 
     /// Runs a command, given as arguments, among the mounts that the node's container runtime sees.
-    pub fn beside_the_runtime(&self, node: Host) -> Command {
-        node::among_its_mounts(node)
+    pub fn in_runtime_mounts(&self, node: Host) -> Command {
+        node::in_runtime_mounts(node)
     }
 
     /// The process of the node's agent, which can be measured or killed.

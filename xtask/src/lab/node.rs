@@ -107,7 +107,7 @@ pub(super) fn power_off(host: Host, options: &Options) -> Result<()> {
     host.command("conntrack").arg("--flush").read().map(drop)
 }
 
-pub(super) fn among_its_mounts(host: Host) -> Command {
+pub(super) fn in_runtime_mounts(host: Host) -> Command {
     let init = init_process(host).pid().map_or(0, |pid| pid.as_raw_pid());
     let mut nsenter = command("nsenter");
     nsenter.arg(format!("--target={init}")).arg("--mount");

@@ -12,8 +12,12 @@ use futures::future::join_all;
 use lodestone_api::PublicIPPeer;
 use lodestone_proto::agent::Update;
 use lodestone_tests::manifest::{UDP_ECHO, load_balancer, toolbox};
-use lodestone_tests::routers::{self, Cable, Hook, Make, Neighbour, Node, RUN, Router};
-use lodestone_tests::{Class, Exclusive, Host, Metrics, Pulse, Scenario, eventually, until_routed};
+use lodestone_tests::routers::{
+    self, Cable, IngressHook, Neighbour, RUN, Router, RouterKind, RoutingNode,
+};
+use lodestone_tests::{
+    Class, Exclusive, Host, Metrics, Scenario, UdpStream, eventually, until_routed,
+};
 use serde_json::{Value, json};
 use xtask::lab::{Fabric, Options};
 use xtask::process::{PATIENCE, command, wait_until};
@@ -26,7 +30,7 @@ const ROUNDS: usize = 15;
 const CUTS: usize = 15;
 const ANNOUNCERS: [Host; 2] = [Host::Node(1), Host::Node(2)];
 const PODS: Host = Host::Node(3);
-/// The router hashes each to one of the two announcers.
+/// The number of UDP streams. The router hashes each to one of the two announcers.
 const FLOWS: usize = 12;
 const INTERVAL: Duration = Duration::from_millis(2);
 
@@ -36,17 +40,17 @@ pub fn lab() -> Options {
     Options { fabric: Fabric::Bgp, no_kube_proxy: true, set, ..Options::default() }
 }
 
-/// From telling a speaker that has a session of the routes, to the router having them all.
-/// The two speakers take turns, each with a BIRD of its own as the router.
+/// Measures the time from giving the routes to a speaker with an open session until the router has
+/// them all. Lodestone and BIRD take turns as the speaker, each with a fresh BIRD as the router.
 pub fn announce() -> Result<Row> {
     progress::step(format_args!("Announcing {ROUTES} routes"));
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         for (samples, speaker) in [(&mut ours, lodestone as fn(&_) -> _), (&mut theirs, bird)] {
-            // Each moves its thread into new namespaces.
+            // Each round needs its own thread, because it moves the thread into new namespaces.
             let round = thread::spawn(move || {
                 let cable = Cable::new(true)?;
-                let _router = Router::start(Make::Bird, &cable, &Neighbour::default())?;
+                let _router = Router::start(RouterKind::Bird, &cable, &Neighbour::default())?;
                 speaker(&cable)
             });
             samples.push(round.join().map_err(|_| anyhow!("the round failed"))??);
@@ -60,7 +64,7 @@ fn addresses() -> impl Iterator<Item = Ipv4Addr> {
 }
 
 fn lodestone(cable: &Cable) -> Result<f64> {
-    let mut node = Node::new(cable, Hook::Xdp)?;
+    let mut node = RoutingNode::new(cable, IngressHook::Xdp)?;
     node.snapshot(vec![routers::peer(&Neighbour::default())], routers::policy(), &[])?;
     let addresses = addresses().map(|ip| routers::announced(&ip.to_string())).collect();
     let update = Update { addresses, ..Default::default() };
@@ -118,7 +122,7 @@ impl Console {
         self.answer()
     }
 
-    /// Its last line starts with four digits and a space.
+    /// Reads one reply. The last line of a reply starts with four digits and a space.
     fn answer(&mut self) -> Result<String> {
         let mut answer = String::new();
         loop {
@@ -146,16 +150,16 @@ pub async fn cut() -> Result<Vec<Row>> {
     Ok(vec![Row::new(name, "ms", with_bfd, "a hold time of 3 s", without)])
 }
 
-/// Of each cut, the longest that any flow went unanswered, in ms.
+/// Returns, for each cut, the longest time in ms that any flow went unanswered.
 async fn outages(scenario: &Exclusive, spec: Value, cuts: usize) -> Result<Vec<f64>> {
     let (node, has_bfd) = (ANNOUNCERS[0], !spec["bfd"].is_null());
     scenario.patch::<PublicIPPeer>("rack1", json!({"spec": spec})).await;
     let address = scenario.until_ready("web").await[0];
-    let start = |_| Pulse::start((address, UDP_ECHO).into(), INTERVAL);
-    let (pulses, mut outages) = (join_all((0..FLOWS).map(start)).await, Vec::new());
+    let start = |_| UdpStream::start((address, UDP_ECHO).into(), INTERVAL);
+    let (udp_streams, mut outages) = (join_all((0..FLOWS).map(start)).await, Vec::new());
     for _ in 0..cuts {
         let is_back = async || {
-            // Lets the timers settle, and puts the cut at a random phase of them.
+            // The sleep lets the timers settle, and puts the cut at a random phase of them.
             tokio::time::sleep(Duration::from_millis(fastrand::u64(2000..3000))).await;
             let metrics = Metrics::of(node).await;
             ensure!(metrics.sum("lodestone_bgp_up", &[]) == 1.0, "BGP is down");
@@ -164,10 +168,12 @@ async fn outages(scenario: &Exclusive, spec: Value, cuts: usize) -> Result<Vec<f
         };
         eventually("the node's session is back", is_back).await;
         until_routed(&[address], &ANNOUNCERS).await;
-        let marks = join_all(pulses.iter().map(Pulse::mark)).await;
+        let marks = join_all(udp_streams.iter().map(UdpStream::mark)).await;
         scenario.disturb(move |lab| lab.cut(node)).await;
-        let records =
-            join_all(pulses.iter().zip(marks).map(|(pulse, mark)| pulse.since(mark))).await;
+        let records = join_all(
+            udp_streams.iter().zip(marks).map(|(udp_stream, mark)| udp_stream.since(mark)),
+        )
+        .await;
         let hit = records.iter().filter(|record| record.lost > 0).map(|record| record.outage);
         let outage = hit.max().context("no flow went through the node")?.as_secs_f64() * 1e3;
         eprintln!("  {node}: {outage:.1} ms");

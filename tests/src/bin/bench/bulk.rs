@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use lodestone_tests::manifest::TCP_ECHO;
-use lodestone_tests::{Host, Place, Probe};
+use lodestone_tests::{Host, Netns, Probe};
 use xtask::process::Run;
 
 use crate::report::Row;
-use crate::side_by_side::{BACK, FRONT, KUBE_PROXY, SPARE_PORT, Sides, Stage};
+use crate::side_by_side::{BACK, FRONT, KUBE_PROXY, SPARE_PORT, Sides, Testbed};
 use crate::usage::Clock;
 use crate::wire::pass_all_in_xdp;
 
@@ -19,31 +19,31 @@ const BYTES: u32 = 250_000_000;
 const ROUNDS: usize = 5;
 const REQUESTS: u32 = 2000;
 
-pub async fn run(stage: &Stage) -> Result<Vec<Row>> {
-    let mut rows = measure(stage, "XDP").await?;
-    rows.push(beside_empty_programs(stage)?);
-    stage.set_fast_path(true).await;
-    rows.extend(measure(stage, "fastPath").await?);
-    stage.set_fast_path(false).await;
-    stage.set_hook("tc").await;
-    rows.extend(measure(stage, "TC").await?);
-    stage.set_hook("auto").await;
+pub async fn run(testbed: &Testbed) -> Result<Vec<Row>> {
+    let mut rows = measure(testbed, "XDP").await?;
+    rows.push(beside_empty_programs(testbed)?);
+    testbed.set_fast_path(true).await;
+    rows.extend(measure(testbed, "fastPath").await?);
+    testbed.set_fast_path(false).await;
+    testbed.set_hook("tc").await;
+    rows.extend(measure(testbed, "TC").await?);
+    testbed.set_hook("auto").await;
     Ok(rows)
 }
 
-fn ends(stage: &Stage) -> Sides<(Place, IpAddr)> {
-    stage.back.each_ref().map(|one| (Place::from(&one.pod), one.addresses[0]))
+fn ends(testbed: &Testbed) -> Sides<(Netns, IpAddr)> {
+    testbed.back.each_ref().map(|one| (Netns::from(&one.pod), one.addresses[0]))
 }
 
-fn beside_empty_programs(stage: &Stage) -> Result<Row> {
+fn beside_empty_programs(testbed: &Testbed) -> Result<Row> {
     let _attached = [pass_all_in_xdp(FRONT[1])?, pass_all_in_xdp(BACK[1])?];
-    let [ours, theirs] = transfers(ends(stage), &[], |transfer| transfer.busy_milliseconds)?;
+    let [ours, theirs] = transfers(ends(testbed), &[], |transfer| transfer.busy_milliseconds)?;
     let baseline = "kube-proxy behind an empty XDP program";
     Ok(Row::new("bulk, XDP, to the pod".into(), "CPU ms/GB", ours, baseline, theirs))
 }
 
-async fn measure(stage: &Stage, mode: &str) -> Result<Vec<Row>> {
-    let ends = ends(stage);
+async fn measure(testbed: &Testbed, mode: &str) -> Result<Vec<Row>> {
+    let ends = ends(testbed);
     let mut rows = Vec::new();
     for (direction, flags) in [("to the pod", &[][..]), ("from the pod", &["--reverse"])] {
         let [ours, theirs] = transfers(ends, flags, |transfer| transfer.busy_milliseconds)?;
@@ -67,23 +67,24 @@ async fn measure(stage: &Stage, mode: &str) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// Both for each gigabyte.
+/// The cost of one transfer, scaled to a gigabyte.
 pub struct Transfer {
     pub milliseconds: f64,
-    /// Of the whole machine, and so of the client, the router and iperf3 too.
+    /// The CPU time of the whole machine, which includes the client, the router and iperf3.
     pub busy_milliseconds: f64,
 }
 
-/// `ends` are where each side's server runs, and the address that the client calls it by.
+/// Runs iperf3 against each side in turn. `ends` has the namespace of each side's server, and the
+/// address that the client connects to.
 pub fn transfers(
-    ends: Sides<(Place, IpAddr)>,
+    ends: Sides<(Netns, IpAddr)>,
     flags: &[&str],
     pick: fn(&Transfer) -> f64,
 ) -> Result<Sides<Vec<f64>>> {
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..ROUNDS {
-        for ((place, address), samples) in ends.iter().zip(&mut samples) {
-            let _server = Server::start(*place)?;
+        for ((netns, address), samples) in ends.iter().zip(&mut samples) {
+            let _server = IperfServer::start(*netns)?;
             let mut client = Host::Client.command("iperf3");
             client.args([format!("--client={address}"), format!("--port={SPARE_PORT}")]);
             let (clock, start) = (Clock::start()?, Instant::now());
@@ -96,11 +97,11 @@ pub fn transfers(
     Ok(samples)
 }
 
-struct Server(Child);
+struct IperfServer(Child);
 
-impl Server {
-    fn start(place: Place) -> Result<Self> {
-        let mut iperf = place.command("iperf3");
+impl IperfServer {
+    fn start(netns: Netns) -> Result<Self> {
+        let mut iperf = netns.command("iperf3");
         iperf.args(["--server", "--one-off", "--forceflush", &format!("--port={SPARE_PORT}")]);
         let mut server = Self(iperf.stdout(Stdio::piped()).spawn()?);
         let mut lines = BufReader::new(server.0.stdout.as_mut().context("no output")?).lines();
@@ -110,7 +111,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for IperfServer {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).ok();
     }

@@ -1,13 +1,13 @@
-//! What others pay: CPU for a packet that is not ours, up to the door of the node's stack, and the
-//! time that the node's own TCP takes.
+//! What Lodestone costs other traffic: the CPU for an unrelated packet until it enters the node's
+//! stack, and the time that the node's own TCP takes.
 
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use lodestone_tests::{Family, Place};
+use lodestone_tests::{Family, Netns};
 
 use crate::bulk;
-use crate::frames::{arriving_at, call, mac};
+use crate::frames::{arriving_at, mac, request};
 use crate::report::Row;
 use crate::side_by_side::{FAMILIES, FRONT, Measurement};
 use crate::wire::{self, Load, Wire};
@@ -17,7 +17,7 @@ const NO_AGENT: &str = "no agent";
 
 pub fn run() -> Result<Vec<Row>> {
     let mut rows = packets()?;
-    let ends = FRONT.map(|node| (Place::from(node), node.address(Family::V4)));
+    let ends = FRONT.map(|node| (Netns::from(node), node.address(Family::V4)));
     for (direction, flags) in [("to the node", &[][..]), ("from the node", &["--reverse"])] {
         let [ours, theirs] = bulk::transfers(ends, flags, |transfer| transfer.milliseconds)?;
         rows.push(Row::new(format!("bystander, TCP {direction}"), "ms/GB", ours, NO_AGENT, theirs));
@@ -35,7 +35,7 @@ pub fn packets() -> Result<Vec<Row>> {
     let measure = |(family, label)| {
         let loads = FRONT.map(|node| {
             let own = SocketAddr::new(node.address(family), 9);
-            let frame = Box::new(move |number| call(node, &[own], number % 1000, SIZE));
+            let frame = Box::new(move |number| request(node, &[own], number % 1000, SIZE));
             Load { nodes: vec![node], frame, expected: arriving_at(mac(node), &[own.ip()], SIZE) }
         });
         let name = format!("bystander, {label}");

@@ -5,24 +5,24 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use lodestone_tests::manifest::{TCP_ECHO, UDP_ECHO};
-use lodestone_tests::{Family, Host, Place};
+use lodestone_tests::{Family, Host, Netns};
 
-use crate::crowd::Crowd;
-use crate::frames::{SEGMENTS, answer_from, call, client, segment};
+use crate::frames::{SEGMENTS, client, reply_from, request, segment};
+use crate::many_services::ManyServices;
 use crate::report::Row;
 use crate::side_by_side::{
-    self, BACK, CASES, FAMILIES, FRONT, KUBE_PROXY, Measurement, NODES, Served, Sides, Stage,
-    Targets, UNTIL_FAST, targets,
+    self, BACK, CASES, FAMILIES, FRONT, KUBE_PROXY, Measurement, NODES, Served, Sides, Targets,
+    Testbed, UNTIL_OFFLOADED, targets,
 };
 use crate::wire::{BURST, Load, Wire};
 
-fn placements(stage: &Stage) -> [(&str, &Sides<Served>); 2] {
-    [("pod elsewhere", &stage.back), ("pod on the attracting node", &stage.front)]
+fn placements(testbed: &Testbed) -> [(&str, &Sides<Served>); 2] {
+    [("pod elsewhere", &testbed.back), ("pod on the attracting node", &testbed.front)]
 }
 
-fn attach(stage: &Stage) -> Result<Wire> {
+fn attach(testbed: &Testbed) -> Result<Wire> {
     let mut wire = Wire::attach(&NODES)?;
-    wire.reflect_in(stage.front.iter().chain(&stage.back).map(|one| Place::from(&one.pod)))?;
+    wire.reflect_in(testbed.front.iter().chain(&testbed.back).map(|one| Netns::from(&one.pod)))?;
     Ok(wire)
 }
 
@@ -31,40 +31,45 @@ fn loads(
     frame: impl Fn(Host, &[SocketAddr], u32) -> Vec<u8> + Copy + Sync + 'static,
 ) -> Sides<Load> {
     [0, 1].map(|side| {
-        let called = targets[side].clone();
+        let destinations = targets[side].clone();
         Load {
             nodes: vec![FRONT[side], BACK[side]],
-            expected: answer_from(&called),
-            frame: Box::new(move |number| frame(FRONT[side], &called, number)),
+            expected: reply_from(&destinations),
+            frame: Box::new(move |number| frame(FRONT[side], &destinations, number)),
         }
     })
 }
 
-pub async fn established(stage: &Stage) -> Result<Vec<Row>> {
+pub async fn established(testbed: &Testbed) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (is_fast, cases) in [(false, &CASES[..]), (true, &CASES[..2])] {
-        stage.set_fast_path(is_fast).await;
-        let (mode, repeats) = if is_fast { ("fastPath, ", UNTIL_FAST / 2) } else { ("", 1) };
-        for (place, served) in placements(stage) {
-            let calls = |family| targets(served, family, UDP_ECHO);
-            rows.extend(round_trips(stage, &format!("{mode}{place}"), (cases, repeats), calls)?);
+        testbed.set_fast_path(is_fast).await;
+        let (mode, repeats) = if is_fast { ("fastPath, ", UNTIL_OFFLOADED / 2) } else { ("", 1) };
+        for (placement, served) in placements(testbed) {
+            let targets_of = |family| targets(served, family, UDP_ECHO);
+            rows.extend(round_trips(
+                testbed,
+                &format!("{mode}{placement}"),
+                (cases, repeats),
+                targets_of,
+            )?);
         }
     }
-    stage.set_fast_path(false).await;
+    testbed.set_fast_path(false).await;
     Ok(rows)
 }
 
-pub fn crowded(stage: &Stage, crowd: &Crowd) -> Result<Vec<Row>> {
-    round_trips(stage, &crowd.label(), (&crowd.cases(), 1), |family| crowd.targets(family))
+pub fn with_many_services(testbed: &Testbed, many: &ManyServices) -> Result<Vec<Row>> {
+    round_trips(testbed, &many.label(), (&many.cases(), 1), |family| many.targets(family))
 }
 
 fn round_trips(
-    stage: &Stage,
+    testbed: &Testbed,
     label: &str,
     (cases, repeats): (&[(usize, u32)], u32),
-    calls: impl Fn(Family) -> Targets,
+    targets_of: impl Fn(Family) -> Targets,
 ) -> Result<Vec<Row>> {
-    let mut wire = attach(stage)?;
+    let mut wire = attach(testbed)?;
     let row = |((size, flows), (family, family_name)): ((usize, u32), _)| {
         side_by_side::forget_connections();
         let measurement = Measurement {
@@ -74,24 +79,24 @@ fn round_trips(
             warm_up: repeats * flows,
             frames_per_unit: 1,
         };
-        let frame = move |node, called: &[_], n| call(node, called, n % flows, size);
-        measurement.take(&mut wire, &loads(&calls(family), frame))
+        let frame = move |node, destinations: &[_], n| request(node, destinations, n % flows, size);
+        measurement.take(&mut wire, &loads(&targets_of(family), frame))
     };
     cases.iter().flat_map(|case| FAMILIES.map(|family| (*case, family))).map(row).collect()
 }
 
-pub fn connections(stage: &Stage) -> Result<Vec<Row>> {
-    let mut wire = attach(stage)?;
-    let row = |((place, served), (family, family_name))| {
+pub fn connections(testbed: &Testbed) -> Result<Vec<Row>> {
+    let mut wire = attach(testbed)?;
+    let row = |((placement, served), (family, family_name))| {
         side_by_side::forget_connections();
-        // A burst is one step of many connections, so each step is answered before the next.
-        let frame = move |node, called: &[_], number| {
-            let (burst, place) = (number / BURST, number % BURST);
-            let client = client(family, burst / SEGMENTS * BURST + place);
-            segment(node, client, called[0], burst % SEGMENTS)
+        // A burst is one step of many connections, so each step gets its reply before the next.
+        let frame = move |node, destinations: &[_], number| {
+            let (burst, position) = (number / BURST, number % BURST);
+            let client = client(family, burst / SEGMENTS * BURST + position);
+            segment(node, client, destinations[0], burst % SEGMENTS)
         };
         let measurement = Measurement {
-            name: format!("connect, {place}, {family_name}"),
+            name: format!("connect, {placement}, {family_name}"),
             unit: "ns/connection",
             baseline: KUBE_PROXY,
             warm_up: 0,
@@ -99,6 +104,7 @@ pub fn connections(stage: &Stage) -> Result<Vec<Row>> {
         };
         measurement.take(&mut wire, &loads(&targets(served, family, TCP_ECHO), frame))
     };
-    let cases = placements(stage).into_iter().flat_map(|one| FAMILIES.map(|family| (one, family)));
+    let cases =
+        placements(testbed).into_iter().flat_map(|one| FAMILIES.map(|family| (one, family)));
     cases.map(row).collect()
 }

@@ -6,40 +6,40 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lodestone_tests::manifest::identity;
-use lodestone_tests::{Family, Host, Place};
+use lodestone_tests::{Family, Host, Netns};
 
 use crate::frames::{arriving_at, datagram, mac};
 use crate::report::Row;
 use crate::side_by_side::{
-    self, CASES, FAMILIES, FRONT, Measurement, Sides, Stage, UNTIL_FAST, reflector,
+    self, CASES, FAMILIES, FRONT, Measurement, Sides, Testbed, UNTIL_OFFLOADED, reflector,
 };
 use crate::wire::{Load, Wire};
 
-/// For more flows, each of the pod's ports calls more servers.
+/// The pod's source ports. To make more flows than ports, each port sends to several servers.
 const PORTS: Range<u16> = 20_000..21_000;
 
 /// A pod with an identity, and one that is masqueraded.
-pub struct Callers {
-    pods: Sides<Place>,
+pub struct EgressPods {
+    pods: Sides<Netns>,
     identity: Vec<IpAddr>,
 }
 
-impl Callers {
-    pub async fn start(Stage { scenario, class, .. }: &Stage) -> Self {
+impl EgressPods {
+    pub async fn start(Testbed { scenario, class, .. }: &Testbed) -> Self {
         scenario.create(class.claim("ours")).await;
         scenario.create(identity("ours")).await;
         scenario.create(reflector("ours").on(FRONT[0])).await;
         scenario.create(reflector("masqueraded").on(FRONT[1])).await;
-        let pod = async |name| Place::from(&scenario.until_running(name).await[0]);
+        let pod = async |name| Netns::from(&scenario.until_running(name).await[0]);
         let pods = [pod("ours").await, pod("masqueraded").await];
         Self { pods, identity: scenario.until_ready("ours").await }
     }
 
-    pub async fn in_both_modes(&self, stage: &Stage) -> Result<Vec<Row>> {
+    pub async fn in_both_modes(&self, testbed: &Testbed) -> Result<Vec<Row>> {
         let mut rows = self.measure("", &CASES[..2], 1)?;
-        stage.set_fast_path(true).await;
-        rows.extend(self.measure("fastPath, ", &CASES[..2], UNTIL_FAST / 2)?);
-        stage.set_fast_path(false).await;
+        testbed.set_fast_path(true).await;
+        rows.extend(self.measure("fastPath, ", &CASES[..2], UNTIL_OFFLOADED / 2)?);
+        testbed.set_fast_path(false).await;
         Ok(rows)
     }
 
@@ -65,10 +65,10 @@ impl Callers {
     }
 }
 
-/// Returns the servers' answers, and one source that they saw.
+/// Opens the flows, and returns a load of the servers' replies and one source that they saw.
 fn open_flows(
     node: Host,
-    pod: Place,
+    pod: Netns,
     family: Family,
     size: usize,
     flows: u32,
@@ -84,11 +84,11 @@ fn open_flows(
     for server in Host::Client.within(|| servers.collect::<Result<Vec<_>, _>>())?? {
         let address = server.local_addr()?;
         for socket in &sockets {
-            // The node may be waiting for more ports.
+            // Retry, because the node may be waiting for another port block.
             let once = || socket.send_to(&[], address).and_then(|_| server.recv_from(&mut []));
             let call = || (1..10).fold(once(), |so_far, _| so_far.or_else(|_| once()));
             let (_, source) = call()?;
-            // A call after an answer establishes the flow, so the next ones cannot evict it.
+            // A request after a reply establishes the flow, so that later flows cannot evict it.
             server.send_to(&[], source)?;
             socket.recv(&mut [])?;
             call()?;

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use lodestone_tests::kubevirt::{self, Migration};
 use lodestone_tests::manifest::{UDP_ECHO, claim, load_balancer, toolbox};
 use lodestone_tests::{
-    Capture, Class, Exclusive, Host, Lab, Metrics, Place, Probe, Pulse, Scenario, eventually,
+    Capture, Class, Exclusive, Host, Lab, Metrics, Netns, Probe, Scenario, UdpStream, eventually,
     routers_next_hop, until_held, until_lost,
 };
 use serde_json::json;
@@ -18,24 +18,25 @@ use tokio::time::sleep;
 use xtask::lab::{NAMESPACE, Options};
 use xtask::progress;
 
-use crate::crowd::until_api_is_quiet;
 use crate::keepalived::{Keepalived, Timers};
+use crate::many_services::until_api_is_quiet;
 use crate::report::Row;
 
 const CANDIDATES: [Host; 4] = [Host::Node(1), Host::Node(2), Host::Node(3), Host::Node(4)];
 const PAIR: [Host; 2] = [CANDIDATES[0], CANDIDATES[1]];
-/// Runs the pod and the controller, and is never cut.
+/// The node that runs the pod and the controller. It is never cut off.
 const PODS: Host = Host::Node(5);
 const INTERVAL: Duration = Duration::from_millis(1);
-/// Half of each family: more would not fit in the router's neighbour tables.
-const CROWD: usize = 1000;
-const CROWD_RANGES: [&str; 2] = ["198.19.0.0/22", "2001:db8:119::/112"];
-/// How long after the first address is back the others may still be announced.
+/// The addresses that fail over at once, half of each family. More would not fit in the router's
+/// neighbour tables.
+const MANY_ADDRESSES: usize = 1000;
+const MANY_RANGES: [&str; 2] = ["198.19.0.0/22", "2001:db8:119::/112"];
+/// How long to wait for the other addresses' announcements after the first address is back.
 const ANNOUNCING: Duration = Duration::from_secs(3);
 const MIGRATION_TARGET_MS: f64 = 200.0;
 
 pub fn lab() -> Options {
-    // kube-proxy would spend the run on the crowd's Services.
+    // kube-proxy would spend the whole run syncing the many Services.
     Options { no_kube_proxy: true, ..lab_with_controller_on(5) }
 }
 
@@ -46,7 +47,7 @@ pub fn lab_with_controller_on(nodes: u8) -> Options {
 }
 
 pub async fn run(cuts: usize) -> Result<Vec<Row>> {
-    let scenario = Scenario::exclusive().await.ending_the_lab();
+    let scenario = Scenario::exclusive().await.without_clean_up();
     let few = cuts.div_ceil(4);
     scenario.create(toolbox("web").on(PODS)).await;
     let migrations = migrate(&scenario, few).await?;
@@ -59,23 +60,23 @@ pub async fn run(cuts: usize) -> Result<Vec<Row>> {
     class.until_agents_know(&CANDIDATES).await;
     progress::step("Cutting the holder");
     let usual = cut_ours(&scenario, &[address], cuts).await?;
-    forgive(&scenario, &class, &CANDIDATES).await?;
+    restart_agents(&scenario, &class, &CANDIDATES).await?;
     progress::step("Cutting the holder, with the control plane stopped");
     scenario.disturb(Lab::stop_control_plane).await;
     let headless = cut_ours(&scenario, &[address], cuts).await?;
     scenario.disturb(Lab::start_control_plane).await;
-    let (crowd, crowded) = cut_under_a_crowd(&scenario, few).await?;
+    let (addresses, with_many) = cut_with_many_addresses(&scenario, few).await?;
 
     let mut rows = Vec::new();
     for (timers, name) in [(Timers::Default, "keepalived"), (Timers::Fastest, "keepalived, 10 ms")]
     {
         progress::step(format_args!("Cutting the master of {name}"));
         let one = cut_keepalived(&scenario, timers, &["203.0.113.100".parse()?], few).await?;
-        let many = cut_keepalived(&scenario, timers, &crowd, few.div_ceil(2)).await?;
+        let many = cut_keepalived(&scenario, timers, &addresses, few.div_ceil(2)).await?;
         for (case, ours, theirs) in [
             ("failover", &usual, &one),
             ("failover, control plane stopped", &headless, &one),
-            ("failover, last of 1,000 addresses", &crowded, &many),
+            ("failover, last of 1,000 addresses", &with_many, &many),
         ] {
             rows.push(Row::new(case.into(), "ms", ours.clone(), name, theirs.clone()));
         }
@@ -86,7 +87,7 @@ pub async fn run(cuts: usize) -> Result<Vec<Row>> {
 }
 
 async fn cut_ours(scenario: &Exclusive, addresses: &[IpAddr; 1], cuts: usize) -> Result<Vec<f64>> {
-    let (pulse, mut outages) = (pulse_to(addresses[0]).await, Vec::new());
+    let (udp_stream, mut outages) = (udp_stream_to(addresses[0]).await, Vec::new());
     for _ in 0..cuts {
         // A node that keeps failing is kept out for longer and longer, so one may still be away.
         eventually("the holder has live standbys", async || {
@@ -96,13 +97,13 @@ async fn cut_ours(scenario: &Exclusive, addresses: &[IpAddr; 1], cuts: usize) ->
         })
         .await;
         let holder = until_held(addresses, &CANDIDATES, &CANDIDATES).await[0];
-        outages.push(cut(scenario, holder, &pulse, addresses).await?.of_all()?);
+        outages.push(cut(scenario, holder, &udp_stream, addresses).await?.of_all()?);
     }
     Ok(outages)
 }
 
 struct Outage {
-    /// Until the last address that was announced was back.
+    /// The time until the last announced address was back.
     millis: f64,
     /// How many addresses no announcement reached the router for.
     unannounced: usize,
@@ -115,22 +116,22 @@ impl Outage {
     }
 }
 
-/// Cuts `holder` until `addresses` are back. The pulse times the first of them. The others are
-/// back once the router has been told their new node's MAC.
+/// Cuts `holder` off until `addresses` are back. The UDP stream times the first address. The others
+/// count as back once the router has been told their new node's MAC.
 async fn cut(
     scenario: &Exclusive,
     holder: Host,
-    pulse: &Pulse,
+    udp_stream: &UdpStream,
     addresses: &[IpAddr],
 ) -> Result<Outage> {
-    // Lets the last cut's effects end, and puts this one at a random phase of the timers.
+    // The sleep lets the last cut's effects end, and puts this one at a random phase of the timers.
     sleep(Duration::from_millis(fastrand::u64(1000..1500))).await;
     let next_hop = routers_next_hop(addresses[0]).await?;
     ensure!(next_hop == holder, "the router sends to {next_hop}, not to {holder}");
     let announcements = (addresses.len() > 1).then(Capture::of_announcements);
-    let mark = pulse.mark().await;
+    let mark = udp_stream.mark().await;
     scenario.disturb(move |lab| lab.cut(holder)).await;
-    let record = pulse.since(mark).await;
+    let record = udp_stream.since(mark).await;
     let mut frames = Vec::new();
     if let Some(announcements) = announcements {
         sleep(ANNOUNCING).await;
@@ -147,35 +148,39 @@ async fn cut(
     Ok(outage)
 }
 
-async fn cut_under_a_crowd(scenario: &Exclusive, cuts: usize) -> Result<(Vec<IpAddr>, Vec<f64>)> {
-    progress::step(format_args!("Attaching {CROWD} addresses"));
-    let routes = CROWD_RANGES.map(|range| format!("route add {range} dev eth0\n"));
-    Place::from(Host::Router).ip(&routes.concat());
-    let class = Class::with_ranges(scenario, &CROWD_RANGES, &PAIR[..1]).await;
+async fn cut_with_many_addresses(
+    scenario: &Exclusive,
+    cuts: usize,
+) -> Result<(Vec<IpAddr>, Vec<f64>)> {
+    progress::step(format_args!("Attaching {MANY_ADDRESSES} addresses"));
+    let routes = MANY_RANGES.map(|range| format!("route add {range} dev eth0\n"));
+    Netns::from(Host::Router).ip(&routes.concat());
+    let class = Class::with_ranges(scenario, &MANY_RANGES, &PAIR[..1]).await;
     let attach = async |number| {
-        let name = format!("crowd-{number}");
+        let name = format!("many-{number}");
         let spec = json!({"selector": {"app": "web"}, "allocateLoadBalancerNodePorts": false});
         scenario.create(class.claim(&name)).await;
         scenario.create(load_balancer(&name).spec(spec).claiming(&name)).await;
         scenario.until_ready(&name).await
     };
-    let crowd: Vec<IpAddr> = stream::iter(0..CROWD / 2).map(attach).buffered(100).concat().await;
+    let addresses: Vec<IpAddr> =
+        stream::iter(0..MANY_ADDRESSES / 2).map(attach).buffered(100).concat().await;
     class.allow(&PAIR).await;
-    forgive(scenario, &class, &PAIR).await?;
+    restart_agents(scenario, &class, &PAIR).await?;
     until_api_is_quiet(scenario, Duration::from_secs(10)).await?;
 
     progress::step("Cutting the holder of them all");
-    let (pulse, mut outages) = (pulse_to(crowd[0]).await, Vec::new());
+    let (udp_stream, mut outages) = (udp_stream_to(addresses[0]).await, Vec::new());
     for holder in PAIR.into_iter().cycle().take(cuts) {
-        outages.push(cut(scenario, holder, &pulse, &crowd).await?.of_all()?);
+        outages.push(cut(scenario, holder, &udp_stream, &addresses).await?.of_all()?);
         let answers = |address| Probe::from(Host::Client).echo_udp(address, UDP_ECHO, 64);
-        stream::iter(crowd.clone()).map(Ok).try_for_each_concurrent(16, answers).await?;
+        stream::iter(addresses.clone()).map(Ok).try_for_each_concurrent(16, answers).await?;
         until_lost(0, &scenario.nodes()).await;
         class.until_agents_know(&PAIR).await;
         // Here the control plane shares the nodes' cores, and recording a takeover fills them.
         until_api_is_quiet(scenario, Duration::from_secs(1)).await?;
     }
-    // keepalived is to have the same addresses.
+    // Free the addresses, because keepalived will use the same ones.
     scenario.kubectl(&["delete", "services", "--all", "--wait=false"]).await?;
     eventually("no node attracts an address", async || {
         for node in scenario.nodes() {
@@ -184,12 +189,13 @@ async fn cut_under_a_crowd(scenario: &Exclusive, cuts: usize) -> Result<(Vec<IpA
         Ok(())
     })
     .await;
-    Ok((crowd, outages))
+    Ok((addresses, outages))
 }
 
-/// A new agent has no record of having been lost, so it returns from its next cut without delay.
-async fn forgive(scenario: &Exclusive, class: &Class, nodes: &[Host]) -> Result<()> {
-    let system = scenario.visiting(NAMESPACE);
+/// Restarts the agents. A new agent has no record of having been lost, so it rejoins after its next
+/// cut without a back-off.
+async fn restart_agents(scenario: &Exclusive, class: &Class, nodes: &[Host]) -> Result<()> {
+    let system = scenario.in_namespace(NAMESPACE);
     system.kubectl(&["delete", "pods", "-lapp.kubernetes.io/component=agent"]).await?;
     class.until_agents_know(nodes).await;
     until_lost(0, &scenario.nodes()).await;
@@ -203,11 +209,11 @@ async fn cut_keepalived(
     cuts: usize,
 ) -> Result<Vec<f64>> {
     let keepalived = Keepalived::start(PAIR, timers, addresses)?;
-    let (pulse, mut outages) = (pulse_to(addresses[0]).await, Vec::new());
-    // At its fastest it can change masters by itself, which spoils a cut.
+    let (udp_stream, mut outages) = (udp_stream_to(addresses[0]).await, Vec::new());
+    // With its fastest timers keepalived can change masters by itself, which spoils a cut.
     for _ in 0..3 * cuts {
-        match cut(scenario, keepalived.until_settled().await, &pulse, addresses).await {
-            // Some of a large burst of its announcements get lost. That is not held against it.
+        match cut(scenario, keepalived.until_settled().await, &udp_stream, addresses).await {
+            // Some of keepalived's announcements get lost in a large burst, and are not counted.
             Ok(outage) => outages.push(outage.millis),
             Err(error) => eprintln!("  not counted: {error:#}"),
         }
@@ -218,12 +224,12 @@ async fn cut_keepalived(
     bail!("only {} of keepalived's cuts could be measured", outages.len())
 }
 
-/// From the call that marks the target launcher to the first datagram that reaches it, in ms.
+/// Measures the ms from marking the target launcher until the first datagram reaches it.
 async fn migrate(scenario: &Exclusive, times: usize) -> Result<Vec<f64>> {
     progress::step("Migrating a VM");
     scenario.create(claim("vm")).await;
     scenario.create(kubevirt::launcher("vm-0", PAIR[0], "vm")).await;
-    let pulse = pulse_to(scenario.until_ready("vm").await[0]).await;
+    let udp_stream = udp_stream_to(scenario.until_ready("vm").await[0]).await;
     let mut delays = Vec::new();
     for number in 1..=times {
         let migration =
@@ -235,13 +241,13 @@ async fn migrate(scenario: &Exclusive, times: usize) -> Result<Vec<f64>> {
         delays.push(millis(first.at.duration_since(marked)?));
         scenario.delete::<Pod>(&format!("vm-{}", number - 1)).await;
     }
-    drop(pulse);
+    drop(udp_stream);
     scenario.delete::<Pod>(&format!("vm-{times}")).await;
     Ok(delays)
 }
 
-async fn pulse_to(address: IpAddr) -> Pulse {
-    Pulse::start(SocketAddr::new(address, UDP_ECHO), INTERVAL).await
+async fn udp_stream_to(address: IpAddr) -> UdpStream {
+    UdpStream::start(SocketAddr::new(address, UDP_ECHO), INTERVAL).await
 }
 
 fn millis(duration: Duration) -> f64 {

@@ -11,7 +11,7 @@ use xtask::lab::Subnet;
 /// The start of a frame, and a mask of the bits that must match.
 pub type Pattern = [[u8; 56]; 2];
 
-/// A short connection's frames from the client: SYN, request, FIN and the last ACK.
+/// The client's frames in a short connection: SYN, request, FIN and the last ACK.
 pub const SEGMENTS: u32 = 4;
 
 pub fn mac(host: Host) -> [u8; 6] {
@@ -22,7 +22,7 @@ pub fn mac_in(subnet: Subnet, host: Host) -> [u8; 6] {
     subnet.mac(host).parse::<MacAddr6>().expect("the lab's MACs are valid").into_array()
 }
 
-/// As the router hands it to `node`.
+/// Builds the headers of a frame that the router sends to `node`.
 fn headers(node: Host, src: IpAddr, dst: IpAddr) -> PacketBuilderStep<IpHeaders> {
     let ethernet = PacketBuilder::ethernet2(mac(Host::Router), mac(node));
     match (src, dst) {
@@ -41,7 +41,7 @@ pub fn datagram(node: Host, src: SocketAddr, dst: SocketAddr, size: usize) -> Ve
 }
 
 /// A datagram of the flow with this number. Flows take the targets in turn.
-pub fn call(node: Host, targets: &[SocketAddr], flow: u32, size: usize) -> Vec<u8> {
+pub fn request(node: Host, targets: &[SocketAddr], flow: u32, size: usize) -> Vec<u8> {
     let target = targets[flow as usize % targets.len()];
     datagram(node, client(Family::of(target.ip()), flow), target, size)
 }
@@ -64,7 +64,7 @@ pub fn segment(node: Host, src: SocketAddr, dst: SocketAddr, step: u32) -> Vec<u
     frame
 }
 
-/// Each number gives another address and port beyond the router.
+/// Returns a distinct client address and port beyond the router for each number.
 pub fn client(family: Family, number: u32) -> SocketAddr {
     const PORTS: u32 = 1 << 14;
     let ip: IpAddr = match Host::Client.address(family) {
@@ -74,19 +74,19 @@ pub fn client(family: Family, number: u32) -> SocketAddr {
     SocketAddr::new(ip, (20_000 + number % PORTS) as u16)
 }
 
-/// A datagram for `mac` with this size, and a destination like these.
+/// A pattern for a datagram of this size, sent to `mac` and to one of `dst`.
 pub fn arriving_at(mac: [u8; 6], dst: &[IpAddr], size: usize) -> Pattern {
     let fields = if dst[0].is_ipv4() { [12..18, 23..24, 30..34] } else { [12..14, 18..21, 38..54] };
     like(mac, &Vec::from_iter(dst.iter().map(|ip| SocketAddr::new(*ip, 0))), size, fields)
 }
 
-/// A packet for the router from an address and port like these.
-pub fn answer_from(src: &[SocketAddr]) -> Pattern {
+/// A pattern for a packet that is sent to the router from one of `src`.
+pub fn reply_from(src: &[SocketAddr]) -> Pattern {
     let fields = if src[0].is_ipv4() { [12..14, 26..30, 34..36] } else { [12..14, 22..38, 54..56] };
     like(mac(Host::Router), src, 64, fields)
 }
 
-/// Within `fields`, the bits that are the same for all `ends` must match.
+/// Builds a pattern that matches `mac`, and the bits of `fields` that all `ends` have in common.
 fn like(mac: [u8; 6], ends: &[SocketAddr], size: usize, fields: [Range<usize>; 3]) -> Pattern {
     let mut examples = ends.iter().map(|end| datagram(Host::Router, *end, *end, size));
     let first = examples.next().expect("there is an end");

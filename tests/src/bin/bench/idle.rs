@@ -8,14 +8,14 @@ use anyhow::Result;
 use rustix::process::Pid;
 
 use crate::report::Row;
-use crate::side_by_side::{FRONT, Stage};
+use crate::side_by_side::{FRONT, Testbed};
 use crate::usage;
 
-/// Long enough for each of its timers.
+/// The agent is watched for long enough that each of its timers fires.
 const WATCHED: Duration = Duration::from_secs(30);
 
-pub async fn run(stage: &Stage) -> Result<Vec<Row>> {
-    let agent = stage.scenario.disturb(|lab| lab.agent_process(FRONT[0])).await;
+pub async fn run(testbed: &Testbed) -> Result<Vec<Row>> {
+    let agent = testbed.scenario.disturb(|lab| lab.agent_process(FRONT[0])).await;
     let before = on_cpu(agent)?;
     tokio::time::sleep(WATCHED).await;
     let share = on_cpu(agent)?.saturating_sub(before).div_duration_f64(WATCHED);
@@ -31,7 +31,7 @@ fn on_cpu(process: Pid) -> Result<Duration> {
     threads.map(|thread| usage::on_cpu(thread?.path().display())).sum()
 }
 
-/// In bytes, as the kernel accounts for them.
+/// Returns the bytes that the kernel accounts to the process's eBPF maps.
 fn maps(process: Pid) -> Result<f64> {
     let files = fs::read_dir(format!("/proc/{process}/fdinfo"))?.flatten();
     let size = |text: String| {

@@ -65,14 +65,15 @@ impl Keepalived {
 impl Drop for Keepalived {
     fn drop(&mut self) {
         for (_, daemon) in &mut self.daemons {
-            // On this signal it takes its addresses off the link.
+            // On SIGTERM, keepalived removes its addresses from the link.
             kill_process(Pid::from_child(daemon), Signal::TERM).ok();
             daemon.wait().ok();
         }
     }
 }
 
-/// An advertisement holds few addresses, and of one family. The "excluded" ones move with them.
+/// Writes keepalived's configuration. A VRRP advertisement holds only a few addresses of one
+/// family, so the rest are listed as "excluded", and move with the first.
 fn configuration(timers: Timers, addresses: &[IpAddr]) -> String {
     let timers = match timers {
         Timers::Default => "",
@@ -98,7 +99,7 @@ async fn echo(socket: UdpSocket) -> std::io::Result<()> {
     let mut datagram = [0; 64];
     loop {
         let (length, client) = socket.recv_from(&mut datagram).await?;
-        // It fails if the address has just left this node.
+        // Sending fails if the address has just left this node.
         socket.send_to(&datagram[..length], client).await.ok();
     }
 }

@@ -4,7 +4,6 @@ mod bgp;
 mod bulk;
 mod bystander;
 mod chart;
-mod crowd;
 mod deliver;
 mod egress;
 mod failover;
@@ -12,6 +11,7 @@ mod frames;
 mod idle;
 mod keepalived;
 mod large;
+mod many_services;
 mod napi;
 mod neighbour;
 mod plugin;
@@ -34,9 +34,9 @@ use lodestone_tests::Lab;
 use lodestone_tests::generator::Stream;
 use xtask::lab::{Fabric, Options};
 
-use crate::crowd::Crowd;
+use crate::many_services::ManyServices;
 use crate::report::Report;
-use crate::side_by_side::Stage;
+use crate::side_by_side::Testbed;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
@@ -65,7 +65,7 @@ struct Arguments {
     tool: Option<Tool>,
 }
 
-/// For measuring between real machines.
+/// Tools for measuring between real machines.
 #[derive(Subcommand)]
 enum Tool {
     /// Sends a stream of datagrams, with pktgen if the kernel has it
@@ -144,21 +144,23 @@ fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
     };
 
     if [Large, LargeTunnel, LargeEgress].into_iter().any(wants) {
-        crowd::ensure_conntrack_has_room(*services)?;
+        many_services::ensure_conntrack_has_room(*services)?;
     }
     let side_by_side = [Steer, Deliver, Egress, Connect, Bulk, Bystander, Idle];
     if side_by_side.into_iter().any(wants) {
         in_lab(side_by_side::lab(), async || {
-            let stage = Stage::set().await?;
+            let testbed = Testbed::new().await?;
             for benchmark in side_by_side.into_iter().filter(|one| wants(*one)) {
                 let rows = match benchmark {
-                    Steer => steer::run(&stage).await,
-                    Deliver => deliver::established(&stage).await,
-                    Egress => egress::Callers::start(&stage).await.in_both_modes(&stage).await,
-                    Connect => deliver::connections(&stage),
-                    Bulk => bulk::run(&stage).await,
+                    Steer => steer::run(&testbed).await,
+                    Deliver => deliver::established(&testbed).await,
+                    Egress => {
+                        egress::EgressPods::start(&testbed).await.in_both_modes(&testbed).await
+                    }
+                    Connect => deliver::connections(&testbed),
+                    Bulk => bulk::run(&testbed).await,
                     Bystander => bystander::run(),
-                    _ => idle::run(&stage).await,
+                    _ => idle::run(&testbed).await,
                 };
                 report.add(benchmark, rows?)?;
             }
@@ -167,37 +169,38 @@ fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
     }
     if wants(Tunnel) {
         let lab = Options { fabric: Fabric::Bgp, ..side_by_side::lab() };
-        in_lab(lab, async || report.add(Tunnel, steer::tunnelled(&Stage::set().await?)?))?;
+        in_lab(lab, async || report.add(Tunnel, steer::tunnelled(&Testbed::new().await?)?))?;
     }
     if wants(React) || wants(Large) || wants(Plugin) {
-        in_lab(crowd::lab(*services), async || {
-            let stage = Stage::set().await?;
-            plugin::prepare(&stage.scenario).await;
-            let few = if wants(Plugin) { Some(plugin::time(&stage.scenario).await?) } else { None };
-            let crowd = Crowd::behind(&stage, *services).await?;
+        in_lab(many_services::lab(*services), async || {
+            let testbed = Testbed::new().await?;
+            plugin::prepare(&testbed.scenario).await;
+            let few =
+                if wants(Plugin) { Some(plugin::time(&testbed.scenario).await?) } else { None };
+            let many = ManyServices::create(&testbed, *services).await?;
             if let Some(few) = few {
                 report.add(
                     Plugin,
-                    plugin::rows(few, plugin::time(&stage.scenario).await?, *services),
+                    plugin::rows(few, plugin::time(&testbed.scenario).await?, *services),
                 )?;
             }
             if wants(React) {
-                report.add(React, react::run(&stage, &crowd).await?)?;
+                report.add(React, react::run(&testbed, &many).await?)?;
             }
             if wants(Large) {
-                report.add(Large, large::run(&stage, &crowd).await?)?;
+                report.add(Large, large::run(&testbed, &many).await?)?;
             }
             Ok(())
         })?;
     }
     if wants(LargeTunnel) {
-        in_lab(Options { fabric: Fabric::Bgp, ..crowd::lab(*services) }, async || {
-            report.add(LargeTunnel, large::tunnelled(&Stage::set().await?, *services).await?)
+        in_lab(Options { fabric: Fabric::Bgp, ..many_services::lab(*services) }, async || {
+            report.add(LargeTunnel, large::tunnelled(&Testbed::new().await?, *services).await?)
         })?;
     }
     if wants(LargeEgress) {
-        in_lab(crowd::lab(*services), async || {
-            report.add(LargeEgress, large::outbound(&Stage::set().await?, *services).await?)
+        in_lab(many_services::lab(*services), async || {
+            report.add(LargeEgress, large::outbound(&Testbed::new().await?, *services).await?)
         })?;
     }
     if wants(Scale) {
@@ -236,7 +239,8 @@ fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
 
 fn in_lab(options: Options, run: impl AsyncFnOnce() -> Result<()> + Send) -> Result<()> {
     Lab::up(&Options { release: !cfg!(debug_assertions), ..options })?;
-    // On a thread of its own, as a scenario moves its thread into the lab's network.
+    // The benchmark gets its own thread, because a scenario moves its thread into the lab's
+    // network.
     let outcome = std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("bench".into()).spawn_scoped(scope, || {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run())

@@ -24,7 +24,8 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// At idle priority they run only when the generator rests, and so take whole bursts.
+    /// Gives the link NAPI threads at idle priority. They then run only while the generator sleeps,
+    /// and so handle whole bursts.
     pub fn start(host: Host, link: &str) -> Result<Self> {
         host.command("ethtool").args(["--features", link, "gro", "on"]).read()?;
         let before = threads_of(link)?;

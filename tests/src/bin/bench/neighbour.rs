@@ -14,13 +14,13 @@ use lodestone_tests::manifest::{
     Manifest, TOOLBOX_HTTP, UDP_ECHO, claim, identity, load_balancer, toolbox,
 };
 use lodestone_tests::oversized::{source_ranges, tcp_ports, wide_ranges};
-use lodestone_tests::{Exclusive, Family, Host, Namespace, Pulse, RunningPod, Scenario};
+use lodestone_tests::{Exclusive, Family, Host, Namespace, RunningPod, Scenario, UdpStream};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use xtask::lab::Options;
 use xtask::progress;
 
-use crate::crowd::{selectorless, slice};
+use crate::many_services::{selectorless, slice};
 use crate::react::{self, P99_TARGET_MS};
 use crate::report::Row;
 use crate::side_by_side::SPARE_PORT;
@@ -29,10 +29,10 @@ use crate::usage;
 const SAMPLES: usize = 200;
 const PAUSE: Duration = Duration::from_millis(100);
 const PORT: u16 = 80;
-/// So many Services, and so many identities, fill a namespace's share.
+/// This many large Services, and as many identities, fill a namespace's share of the maps.
 const OBJECTS: usize = 3;
 const PODS: usize = 4;
-/// The chart's, by default.
+/// The chart's default memory limit.
 const MEMORY_LIMIT_MB: f64 = 2147.0;
 
 pub fn lab() -> Options {
@@ -42,15 +42,16 @@ pub fn lab() -> Options {
 }
 
 pub async fn run() -> Result<Vec<Row>> {
-    let scenario = Scenario::exclusive().await.ending_the_lab();
+    let scenario = Scenario::exclusive().await.without_clean_up();
     let modest = Modest::start(&scenario).await;
     let greedy = scenario.another_namespace("greedy").await;
     greedy.create(toolbox("greedy").replicas(PODS as u32)).await;
     let pods = greedy.until_running("greedy").await;
     let alone = modest.react(&scenario).await?;
 
-    let pulse = Pulse::start((modest.steady, UDP_ECHO).into(), Duration::from_millis(5)).await;
-    let mark = pulse.mark().await;
+    let udp_stream =
+        UdpStream::start((modest.steady, UDP_ECHO).into(), Duration::from_millis(5)).await;
+    let mark = udp_stream.mark().await;
     let mut measured = Vec::new();
     for tenths in [1, 10] {
         let tenant = Greedy { namespace: &greedy, pods: &pods, tenths };
@@ -70,7 +71,7 @@ pub async fn run() -> Result<Vec<Row>> {
         progress::step(format_args!("The other tenant wrote {} times", writes.get()));
         measured.push((samples?, programming, memory(&scenario).await?));
     }
-    let lost = pulse.since(mark).await.lost as f64;
+    let lost = udp_stream.since(mark).await.lost as f64;
 
     let [(_, small_time, small), (samples, time, memory)] = &measured[..] else { unreachable!() };
     let p99 = react::p99(samples);
@@ -91,14 +92,14 @@ pub async fn run() -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// The peak of the controller, and of one agent.
+/// Returns the peak memory of the controller and of one agent, in MB.
 async fn memory(scenario: &Exclusive) -> Result<[f64; 2]> {
     let agent = scenario.disturb(|lab| lab.agent_process(Host::Node(1))).await;
     Ok([usage::megabytes(usage::controller()?, "VmHWM")?, usage::megabytes(agent, "VmHWM")?])
 }
 
 struct Modest {
-    /// Its endpoint changes.
+    /// The address of the Service whose endpoint keeps changing.
     moving: IpAddr,
     steady: IpAddr,
     pods: Vec<RunningPod>,
@@ -136,7 +137,7 @@ impl Modest {
 struct Greedy<'a> {
     namespace: &'a Namespace,
     pods: &'a [RunningPod],
-    /// Of each limit.
+    /// The size of the tenant's objects, in tenths of each limit.
     tenths: usize,
 }
 
@@ -145,7 +146,7 @@ impl Greedy<'_> {
         limit * self.tenths / 10
     }
 
-    /// Each of these differs from the one of the round before.
+    /// Returns a Service patch. Like the slice and the identity below, it changes with each round.
     fn service(&self, round: usize) -> Value {
         let ranges = source_ranges(Family::V4, self.part(SOURCE_RANGES_OF_A_SERVICE) - round % 2);
         let ports = tcp_ports(self.part(PORTS_OF_A_CLAIM), TOOLBOX_HTTP);

@@ -10,7 +10,7 @@ use crate::report::Row;
 use crate::side_by_side::BACK;
 
 const ROUNDS: usize = 3;
-/// A round leaves things as it found them.
+/// The commands of one round, which leaves the cluster as it found it.
 const COMMANDS: [&str; 12] = [
     "claim timed",
     "attach timed blue",
@@ -26,7 +26,7 @@ const COMMANDS: [&str; 12] = [
     "release timed",
 ];
 
-/// Milliseconds, for each command.
+/// The samples of each command, in milliseconds.
 pub type Times = [Vec<f64>; COMMANDS.len()];
 
 pub async fn prepare(namespace: &Namespace) {

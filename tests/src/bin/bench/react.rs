@@ -8,15 +8,15 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Service;
 use lodestone_api::CLAIM_ANNOTATION;
 use lodestone_tests::manifest::{load_balancer, toolbox};
-use lodestone_tests::{Family, Host, Place, RunningPod};
+use lodestone_tests::{Family, Host, Netns, RunningPod};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::crowd::{Crowd, selectorless, slice};
+use crate::many_services::{ManyServices, selectorless, slice};
 use crate::report::Row;
 use crate::side_by_side::{
-    BACK, FRONT, KUBE_PROXY, SPARE_PORT, Stage, give_to_kube_proxy, of_the_baseline,
+    BACK, FRONT, KUBE_PROXY, SPARE_PORT, Testbed, give_to_kube_proxy, of_the_baseline,
     route_to_the_baseline,
 };
 
@@ -29,13 +29,13 @@ const PACE: [(u8, Duration); 2] =
     [(100, Duration::from_millis(150)), (9, Duration::from_millis(2500))];
 pub const P99_TARGET_MS: f64 = 50.0;
 
-pub async fn run(stage: &Stage, crowd: &Crowd) -> Result<Vec<Row>> {
-    let ours = measure(stage, crowd, 0).await?;
-    crowd.start_kube_proxy(&stage.scenario, &FRONT[1..]).await;
-    let theirs = measure(stage, crowd, 1).await?;
+pub async fn run(testbed: &Testbed, many: &ManyServices) -> Result<Vec<Row>> {
+    let ours = measure(testbed, many, 0).await?;
+    many.start_kube_proxy(&testbed.scenario, &FRONT[1..]).await;
+    let theirs = measure(testbed, many, 1).await?;
     let mut rows = Vec::new();
     for ((case, ours), theirs) in ["attachment", "endpoint change"].iter().zip(ours).zip(theirs) {
-        let name = format!("react, {case}, {}", crowd.label());
+        let name = format!("react, {case}, {}", many.label());
         let p99 = p99(&ours);
         rows.push(Row::new(name.clone(), "ms", ours, KUBE_PROXY, theirs));
         rows.push(Row::against_target(&format!("{name}, p99"), "ms", p99, P99_TARGET_MS));
@@ -49,12 +49,12 @@ pub fn p99(samples: &[f64]) -> f64 {
     sorted[(sorted.len() * 99).div_ceil(100) - 1]
 }
 
-/// For attachments, and then for changes of endpoint.
-async fn measure(stage: &Stage, crowd: &Crowd, side: usize) -> Result<[Vec<f64>; 2]> {
-    let (scenario, (count, pause)) = (&stage.scenario, PACE[side]);
+/// Returns one side's samples for attachments, and then for changes of endpoint.
+async fn measure(testbed: &Testbed, many: &ManyServices, side: usize) -> Result<[Vec<f64>; 2]> {
+    let (scenario, (count, pause)) = (&testbed.scenario, PACE[side]);
     let other = format!("other-{side}");
     scenario.create(toolbox(&other).on(BACK[side])).await;
-    let pods = [crowd.pods[side].clone(), scenario.until_running(&other).await.remove(0)];
+    let pods = [many.pods[side].clone(), scenario.until_running(&other).await.remove(0)];
 
     let (mut attachments, mut changes) = (Vec::new(), Vec::new());
     for number in 0..count {
@@ -64,7 +64,7 @@ async fn measure(stage: &Stage, crowd: &Crowd, side: usize) -> Result<[Vec<f64>;
         scenario.create(endpoints(0)).await;
         let address = if side == 0 {
             scenario.create(service).await;
-            scenario.create(crowd.class.claim(&name).spec(json!({"family": "IPv4"}))).await;
+            scenario.create(many.class.claim(&name).spec(json!({"family": "IPv4"}))).await;
             scenario.until_bound(&name).await[0]
         } else {
             scenario.create(service.spec(of_the_baseline())).await;
@@ -91,13 +91,13 @@ async fn measure(stage: &Stage, crowd: &Crowd, side: usize) -> Result<[Vec<f64>;
     Ok([attachments, changes])
 }
 
-/// In milliseconds.
+/// Returns the milliseconds from the start of `write` until a datagram to `address` reaches `pod`.
 pub async fn time(
     write: impl Future<Output = Result<()>>,
     address: IpAddr,
     pod: &RunningPod,
 ) -> Result<f64> {
-    let listener = Place::from(pod).within(|| UdpSocket::bind(("0.0.0.0", SPARE_PORT)))??;
+    let listener = Netns::from(pod).within(|| UdpSocket::bind(("0.0.0.0", SPARE_PORT)))??;
     listener.set_nonblocking(true)?;
     let start = Instant::now();
     let target = SocketAddr::new(address, PORT);
@@ -106,7 +106,8 @@ pub async fn time(
     Ok(calling.await???.as_secs_f64() * 1000.0)
 }
 
-/// Each datagram is a new flow, as both sides keep an open one where it is.
+/// Sends until a datagram arrives. Each is a new flow, because both sides keep an open flow on its
+/// old pod.
 fn call(target: SocketAddr, listener: &UdpSocket, start: Instant) -> Result<Duration> {
     loop {
         UdpSocket::bind("0.0.0.0:0")?.send_to(&[], target)?;

@@ -9,7 +9,7 @@ use xtask::workspace;
 
 use crate::chart;
 
-/// Lower is better.
+/// One result beside its baseline. Lower is better.
 #[derive(Serialize)]
 pub struct Row {
     pub name: String,
@@ -37,7 +37,7 @@ impl Row {
                 let at = |index: usize| rounded(samples[index]);
                 (at(samples.len() / 2), [at(0), at(samples.len() - 1)])
             });
-        // The whole table is minutes away.
+        // Print each row at once, because the full table comes minutes later.
         xtask::progress::step(format_args!("{name}: {ours} against {baseline} {unit}"));
         Self { name, unit, ours, baseline, baseline_name, ours_range, baseline_range }
     }

@@ -15,14 +15,14 @@ use tokio::time::sleep;
 use xtask::lab::{NAMESPACE, Options};
 use xtask::process::PATIENCE;
 
-use crate::crowd::{self, RANGES};
+use crate::many_services::{self, RANGES};
 use crate::report::Row;
 use crate::simulated::Fleet;
 use crate::usage;
 
 const ENDPOINTS_PER_SERVICE: u32 = 10;
 const SERVICES_PER_AGENT: usize = 10;
-/// They run the pods and the controller, and simulated agents speak for them too.
+/// The real nodes, which run the pods and the controller. Their agents are simulated too.
 const REAL: [Host; 2] = [Host::Node(1), Host::Node(2)];
 const REST: Duration = Duration::from_secs(10);
 const TENTH: &str = "a tenth of the size";
@@ -42,14 +42,14 @@ struct Restart {
 }
 
 pub async fn run(services: u16) -> Result<Vec<Row>> {
-    let scenario = Scenario::exclusive().await.ending_the_lab();
+    let scenario = Scenario::exclusive().await.without_clean_up();
     let class = Class::with_ranges(&scenario, &RANGES, &REAL).await;
     scenario.create(toolbox("web").replicas(ENDPOINTS_PER_SERVICE)).await;
     let pods = scenario.until_running("web").await;
-    let discovery = scenario.visiting(NAMESPACE).get::<ConfigMap>("lodestone-discovery").await;
+    let discovery = scenario.in_namespace(NAMESPACE).get::<ConfigMap>("lodestone-discovery").await;
     let bundle = discovery.data.and_then(|mut data| data.remove(CA_BUNDLE)).context("no CA")?;
-    let fleet = Fleet::new(crowd::controller_address(&scenario).await?, &bundle)?;
-    // Its thread starts in the network of the controller's node.
+    let fleet = Fleet::new(many_services::controller_address(&scenario).await?, &bundle)?;
+    // The runtime's thread starts in the network namespace of the controller's node.
     let runtime =
         || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = Background(Some(REAL[1].within(runtime)??));
@@ -65,9 +65,9 @@ pub async fn run(services: u16) -> Result<Vec<Row>> {
             until(|| fleet.synced() == agents).await
         };
         join(REAL.len()).await?;
-        crowd::gather(&scenario, &class, size..wanted, &[&pods]).await?;
+        many_services::create(&scenario, &class, size..wanted, &[&pods]).await?;
         join(wanted / SERVICES_PER_AGENT).await?;
-        crowd::until_api_is_quiet(&scenario, Duration::from_secs(3)).await?;
+        many_services::until_api_is_quiet(&scenario, Duration::from_secs(3)).await?;
         restarts.push(restart(&scenario, &fleet).await?);
         size = wanted;
     }
@@ -95,12 +95,13 @@ async fn restart(scenario: &Scenario, fleet: &Fleet) -> Result<Restart> {
     until(|| fleet.synced() == agents).await?;
     let all_synced = start.elapsed().as_secs_f64();
     sleep(REST).await;
-    let writes = crowd::api_writes(crowd::controller_address(scenario).await?).await? as f64;
+    let writes =
+        many_services::api_writes(many_services::controller_address(scenario).await?).await? as f64;
     let peak_megabytes = usage::megabytes(usage::controller()?, "VmHWM")?;
     Ok(Restart { ready, all_synced, peak_megabytes, writes })
 }
 
-/// Looks often, as it is timed.
+/// Waits until `holds`. It polls often, because the wait is what is measured.
 async fn until(holds: impl Fn() -> bool) -> Result<()> {
     let start = Instant::now();
     while !holds() {
@@ -120,7 +121,7 @@ async fn token_for(scenario: &Scenario, number: usize) -> Result<String> {
         "expirationSeconds": 86_400,
         "boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": name},
     }}))?;
-    let accounts = scenario.visiting(NAMESPACE).api::<ServiceAccount>();
+    let accounts = scenario.in_namespace(NAMESPACE).api::<ServiceAccount>();
     let issued =
         accounts.create_token_request("lodestone-agent", &Default::default(), &request).await?;
     Ok(issued.status.context("no token")?.token)

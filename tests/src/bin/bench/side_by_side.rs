@@ -16,7 +16,8 @@ use xtask::process::Run;
 use crate::report::Row;
 use crate::wire::{BURST, Load, Wire};
 
-/// Ours first, and then the baseline's, which run no agent and so pay for none of our programs.
+/// A value for Lodestone's side and then for the baseline's, whose nodes run no agent and so pay
+/// for none of its programs.
 pub type Sides<T> = [T; 2];
 
 /// The nodes that take packets from the router.
@@ -30,11 +31,11 @@ pub const FAMILIES: [(Family, &str); 2] = [(Family::V4, "IPv4"), (Family::V6, "I
 /// A port of each Service on which the toolbox does not listen.
 pub const SPARE_PORT: u16 = 5201;
 
-/// Frame sizes and numbers of flows. kube-proxy gives each flow to a pod's port one of its node's
-/// source ports, and drops some as those run out.
+/// The frame size and the number of flows of each case. There are no more flows because kube-proxy
+/// gives each one a source port of its node, and drops some as those run out.
 pub const CASES: [(usize, u32); 3] = [(64, 1000), (1500, 1000), (64, 40_000)];
-/// With so many packets, nearly every flow has its shortcut.
-pub const UNTIL_FAST: u32 = 40;
+/// After this many packets of each flow, nearly every flow is offloaded.
+pub const UNTIL_OFFLOADED: u32 = 40;
 
 const BURSTS_PER_ROUND: u32 = 100;
 const ROUNDS: u32 = 9;
@@ -44,8 +45,8 @@ pub fn lab() -> Options {
     Options { nodes: 4, set: set.map(String::from).into(), ..Options::default() }
 }
 
-pub struct Stage {
-    /// Only our front node attracts its addresses.
+pub struct Testbed {
+    /// A class whose addresses only Lodestone's front node attracts.
     pub class: Class,
     /// Services whose pods are on the front nodes, and on the back nodes.
     pub front: Sides<Served>,
@@ -59,16 +60,16 @@ pub struct Served {
     pub addresses: Vec<IpAddr>,
 }
 
-/// What each side's clients call.
+/// The addresses and ports that each side's clients send to.
 pub type Targets = Sides<Vec<SocketAddr>>;
 
 pub fn targets(served: &Sides<Served>, family: Family, port: u16) -> Targets {
     served.each_ref().map(|one| vec![SocketAddr::new(one.addresses[family as usize], port)])
 }
 
-impl Stage {
-    pub async fn set() -> Result<Self> {
-        let scenario = Scenario::exclusive().await.ending_the_lab();
+impl Testbed {
+    pub async fn new() -> Result<Self> {
+        let scenario = Scenario::exclusive().await.without_clean_up();
         for node in OURS {
             let label = json!({"metadata": {"labels": {"agent": "wanted"}}});
             scenario.patch::<Node>(&node.to_string(), label).await;
@@ -128,7 +129,7 @@ async fn serve(scenario: &Scenario, class: &Class, on: Sides<Host>) -> Result<Si
     Ok([ours, Served { pod, addresses: addresses.into() }])
 }
 
-/// A toolbox with no probe, which would fail while every packet is sent straight back.
+/// A toolbox with no readiness probe, which would fail while the pod reflects every packet.
 pub fn reflector(name: &str) -> Manifest<Deployment> {
     toolbox(name).container(json!({"readinessProbe": null}))
 }
@@ -142,7 +143,7 @@ pub fn route_to_the_baseline(address: IpAddr) -> Result<()> {
     Host::Router.ip(&format!("route replace {address} via {node}"))
 }
 
-/// Writes them in the Service's status, as MetalLB would.
+/// Writes the addresses in the Service's status, as MetalLB would.
 pub async fn give_to_kube_proxy(scenario: &Scenario, name: &str, all: &[IpAddr]) -> Result<()> {
     let ingress: Vec<_> = all.iter().map(|ip| json!({"ip": ip})).collect();
     let status = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": ingress}}}));
@@ -150,11 +151,12 @@ pub async fn give_to_kube_proxy(scenario: &Scenario, name: &str, all: &[IpAddr])
     Ok(())
 }
 
-/// So that one case's flows do not fill the table for the next. The cluster's own stay.
+/// Flushes the benchmark's conntrack entries, so that one case does not fill the table for the
+/// next.
 pub fn forget_connections() {
     for node in NODES {
         for filter in ["--proto=udp".into(), format!("--proto=tcp --orig-port-dst={TCP_ECHO}")] {
-            // It fails if there are none.
+            // conntrack fails if no entry matches.
             let mut conntrack = node.command("conntrack");
             conntrack.arg("--delete").args(filter.split(' ')).stdout(Stdio::null()).output().ok();
         }
@@ -165,7 +167,7 @@ pub struct Measurement {
     pub name: String,
     pub unit: &'static str,
     pub baseline: &'static str,
-    /// So many frames are sent first, uncounted, and each twice, which establishes a UDP flow.
+    /// How many frames are sent first, uncounted. Each goes twice, which establishes its UDP flow.
     pub warm_up: u32,
     pub frames_per_unit: u32,
 }

@@ -14,9 +14,10 @@ use tonic::Request;
 use tonic::client::Grpc;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
-/// Of an `Update`. Decoding the rest a thousand times would take the controller's CPU.
+/// The fields of an `Update` that an acknowledgement needs. Decoding the rest a thousand times
+/// would take CPU from the controller.
 #[derive(prost::Message)]
-struct Heading {
+struct UpdateHeader {
     #[prost(uint64, tag = "2")]
     revision: u64,
     #[prost(bool, tag = "4")]
@@ -39,7 +40,7 @@ impl Fleet {
         })
     }
 
-    /// How many have an open stream, and a whole snapshot from it.
+    /// Returns how many agents have an open stream and have received a complete snapshot on it.
     pub fn synced(&self) -> usize {
         self.synced.load(Ordering::Relaxed)
     }
@@ -48,7 +49,7 @@ impl Fleet {
     pub async fn agent(self, number: usize, token: String) {
         loop {
             let mut is_synced = false;
-            // It fails while the controller restarts.
+            // The stream fails while the controller restarts.
             self.follow(number, &token, &mut is_synced).await.ok();
             self.synced.fetch_sub(is_synced.into(), Ordering::Relaxed);
             tokio::time::sleep(Duration::from_millis(fastrand::u64(500..2000))).await;
@@ -71,11 +72,11 @@ impl Fleet {
         let (path, codec) =
             ("/lodestone.agent.v1.Controller/Sync".parse()?, tonic_prost::ProstCodec::default());
         let mut updates = client.streaming(request, path, codec).await?.into_inner();
-        while let Some(Heading { revision, more }) = updates.message().await? {
+        while let Some(UpdateHeader { revision, more }) = updates.message().await? {
             if !more {
                 send(report::Report::Ack(Ack { revision, ..Ack::default() }))?;
-                let is_news = !std::mem::replace(is_synced, true);
-                self.synced.fetch_add(is_news.into(), Ordering::Relaxed);
+                let is_first = !std::mem::replace(is_synced, true);
+                self.synced.fetch_add(is_first.into(), Ordering::Relaxed);
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use lodestone_tests::manifest::{claim, toolbox};
 use lodestone_tests::{
-    Capture, Class, Estate, Exclusive, Family, Host, Lab, Scenario, neighbour, partition,
+    Capture, Class, Exclusive, Family, Host, Lab, Scenario, Workloads, neighbour, partition,
     until_held, until_lost,
 };
 use tokio::time::sleep;
@@ -17,14 +17,14 @@ use crate::report::Row;
 use crate::usage;
 
 const CANDIDATES: [Host; 3] = [Host::Node(1), Host::Node(2), Host::Node(3)];
-/// Runs the pods that hold connections, and the controller. Its processes are the ones measured,
-/// so no fault ends them.
+/// The node that runs the workloads and the controller. Its processes are the ones measured, so no
+/// fault ends them.
 const PODS: Host = Host::Node(4);
 /// How much a process may grow from the second quarter of the run to the last.
 const ALLOWED_GROWTH: f64 = 1.2;
 
 #[derive(Clone, Copy, Debug)]
-enum Fault {
+enum InjectedFault {
     Cut(Host),
     CutWithoutControlPlane(Host),
     Partition(Host, Host),
@@ -42,11 +42,11 @@ pub async fn run(duration: Duration, seed: u64) -> Result<Vec<Row>> {
     eprintln!("The same faults come again with --seed {seed}");
     let (scenario, mut random) = (Scenario::exclusive().await, Rng::with_seed(seed));
     let class = Class::on(&scenario, &CANDIDATES).await;
-    let estate = Estate::on(PODS, &scenario, &class).await;
+    let workloads = Workloads::on(PODS, &scenario, &class).await;
     scenario.create(claim("idle")).await;
     scenario.create(toolbox("more").replicas(0).pods_labelled("serves", "web")).await;
-    let (idle, addresses) = (scenario.until_bound("idle").await[0], estate.addresses());
-    let (leaks, mut held) = (leaks_from(&estate), estate.hold(1000).await);
+    let (idle, addresses) = (scenario.until_bound("idle").await[0], workloads.addresses());
+    let (leaks, mut traffic) = (leaks_from(&workloads), workloads.open_connections(1000).await);
     let processes = [
         scenario.disturb(|lab| lab.agent_process(PODS)).await.to_string(),
         usage::controller()?.to_string(),
@@ -55,19 +55,19 @@ pub async fn run(duration: Duration, seed: u64) -> Result<Vec<Row>> {
     let (end, mut memory) = (Instant::now() + duration, [Vec::new(), Vec::new()]);
     while Instant::now() < end || memory[0].len() < 4 {
         let holder = until_held(&addresses, &scenario.nodes(), &CANDIDATES).await;
-        let fault = Fault::any(&mut random, &holder);
+        let fault = InjectedFault::any(&mut random, &holder);
         let event = async {
             fault.happen(&scenario, &addresses).await;
             until_lost(0, &scenario.nodes()).await;
             class.until_agents_know(&CANDIDATES).await;
         };
         match fault {
-            Fault::KillAgent(_) | Fault::Cordon(_) => {
-                held.losing_nothing(&format!("{fault:?}"), event).await;
+            InjectedFault::KillAgent(_) | InjectedFault::Cordon(_) => {
+                traffic.survive_without_loss(&format!("{fault:?}"), event).await;
             }
-            _ => held.through(&format!("{fault:?}"), event).await,
+            _ => traffic.survive(&format!("{fault:?}"), event).await,
         }
-        estate.serves().await?;
+        workloads.serves().await?;
         ensure!(leaks.frames().is_empty(), "a pod left as another: {:?}", leaks.frames());
         for (samples, process) in memory.iter_mut().zip(&processes) {
             samples.push(usage::megabytes(process, "RssAnon")?);
@@ -76,14 +76,14 @@ pub async fn run(duration: Duration, seed: u64) -> Result<Vec<Row>> {
     ensure!(leaks.finish().is_empty(), "a pod left as another");
     ensure!(neighbour(idle).await.is_none(), "a node answers for the unattached {idle}");
     let mut now = Vec::new();
-    for name in ["web", "whole", "caller"] {
+    for name in ["web", "one-to-one", "egress"] {
         now.extend(scenario.until_ready(name).await);
     }
     ensure!(now == addresses, "the claims have {now:?}, and had {addresses:?}");
     ["agent", "controller"].into_iter().zip(memory).map(growth).collect()
 }
 
-impl Fault {
+impl InjectedFault {
     fn any(random: &mut Rng, holders: &[Host]) -> Self {
         let mut nodes = CANDIDATES;
         random.shuffle(&mut nodes);
@@ -100,7 +100,7 @@ impl Fault {
         }
     }
 
-    /// Returns with the fault undone.
+    /// Causes the fault, waits for its effect, and undoes it.
     async fn happen(self, scenario: &Exclusive, addresses: &[IpAddr]) {
         let until_off = async |node: Host, is_live: bool| {
             let others: Vec<_> = CANDIDATES.into_iter().filter(|other| *other != node).collect();
@@ -143,10 +143,10 @@ impl Fault {
     }
 }
 
-/// Packets for the estate's server from any source but its pods' identities.
-fn leaks_from(estate: &Estate) -> Capture {
-    let [v4, v6] = Family::BOTH.map(|family| estate.server.at(family).ip());
-    let identities = estate.whole.addresses.iter().chain(&estate.caller.addresses);
+/// Captures packets to the workloads' server whose source is not one of the pods' identities.
+fn leaks_from(workloads: &Workloads) -> Capture {
+    let [v4, v6] = Family::BOTH.map(|family| workloads.server.at(family).ip());
+    let identities = workloads.one_to_one.addresses.iter().chain(&workloads.egress.addresses);
     let others: String = identities.map(|address| format!(" and not src host {address}")).collect();
     Capture::start(Host::Router, &format!("(dst host {v4} or dst host {v6}){others}"))
 }

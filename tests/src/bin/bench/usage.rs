@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 /// The unit of `/proc/stat` on every architecture that we run on.
 const TICK: Duration = Duration::from_millis(10);
 
-/// The time that all CPUs together have not been idle. The kernel only samples busy time, but
-/// measures idle time.
+/// Measures how long all CPUs together have been busy. It subtracts idle time, which the kernel
+/// measures exactly, whereas it only samples busy time.
 pub struct Clock(Instant, Duration);
 
 impl Clock {
@@ -24,7 +24,7 @@ impl Clock {
     }
 }
 
-/// Also returns the number of CPUs.
+/// Returns the total idle time and the number of CPUs.
 fn idle() -> Result<(Duration, u32)> {
     let statistics = fs::read_to_string("/proc/stat")?;
     let idle_and_waiting = statistics.split_whitespace().skip(4).take(2);
@@ -33,20 +33,20 @@ fn idle() -> Result<(Duration, u32)> {
     Ok((TICK.mul_f64(ticks as f64), cpus as u32))
 }
 
-/// Of a thread, named by its directory.
+/// Returns the CPU time of the thread with this directory in `/proc`.
 pub fn on_cpu(thread: impl Display) -> Result<Duration> {
     let statistics = fs::read_to_string(format!("{thread}/schedstat"))?;
     Ok(Duration::from_nanos(statistics.split(' ').next().unwrap_or_default().parse()?))
 }
 
-/// A field of a process's status, such as `VmRSS`.
+/// Returns a field of a process's status, such as `VmRSS`, in MB.
 pub fn megabytes(process: impl Display, field: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))
         .with_context(|| format!("process {process} has ended"))?;
     Ok(number(&status, field).with_context(|| format!("no {field}"))? * 1024.0 / 1e6)
 }
 
-/// From a line such as `name: 12 kB`.
+/// Parses the number in a line such as `name: 12 kB`.
 pub fn number(text: &str, name: &str) -> Option<f64> {
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     value.split_whitespace().next()?.parse().ok()

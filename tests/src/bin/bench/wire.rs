@@ -13,28 +13,28 @@ use aya::Ebpf;
 use aya::maps::{Array, HashMap, PerCpuArray};
 use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
 use lodestone_agent::host::packet_socket::Sender;
-use lodestone_tests::{Host, Place};
+use lodestone_tests::{Host, Netns};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use xtask::process::Run;
 
 use crate::frames::{Pattern, mac};
 use crate::napi::{self, Threads};
 
-/// Less than a veth's ring holds.
+/// The frames in one burst, which must fit in a veth's ring.
 pub const BURST: u32 = 192;
 const BURST_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Load {
-    /// Those whose CPU time counts.
+    /// The nodes whose CPU time counts.
     pub nodes: Vec<Host>,
     /// Makes the frame with this number.
     pub frame: Box<dyn Fn(u32) -> Vec<u8> + Sync>,
-    /// What must come of each.
+    /// The pattern that each frame must match when it leaves the nodes.
     pub expected: Pattern,
 }
 
 pub struct Wire {
-    // Threads stop before the programs go, as those take the NAPI instance with them.
+    // The threads are dropped before the programs, because detaching XDP removes the NAPI instance.
     uplinks: Vec<(Host, Threads)>,
     _ports: Vec<Threads>,
     programs: Ebpf,
@@ -77,12 +77,12 @@ impl Wire {
 
     /// Counts the expected frames as they enter each node's stack, after any program of its own.
     pub fn sink_in_nodes(&mut self) -> Result<()> {
-        let nodes = self.uplinks.iter().map(|(node, _)| Place::from(*node));
+        let nodes = self.uplinks.iter().map(|(node, _)| Netns::from(*node));
         attach_to_ingress(&mut self.programs, "sink", nodes)
     }
 
     /// Makes these pods send every packet straight back.
-    pub fn reflect_in(&mut self, pods: impl IntoIterator<Item = Place>) -> Result<()> {
+    pub fn reflect_in(&mut self, pods: impl IntoIterator<Item = Netns>) -> Result<()> {
         attach_to_ingress(&mut self.programs, "reflect", pods)
     }
 
@@ -108,7 +108,7 @@ impl Wire {
             frames.iter().try_for_each(|frame| self.socket.send(self.generator, frame))?;
             let mut arrived = 0;
             while arrived < BURST.into() && Instant::now() < deadline {
-                // Longer than a burst takes, so that waking up does not break into it.
+                // The sleep outlasts a burst, so that waking up does not interrupt it.
                 std::thread::sleep(Duration::from_micros(900));
                 arrived = self.arrived()? - before;
             }
@@ -134,8 +134,9 @@ impl Drop for Wire {
     }
 }
 
-/// For as long as the result is kept. A veth with any XDP program copies each frame that it
-/// receives, which a NIC does not, so this tells the lab's cost from ours.
+/// Attaches an empty XDP program until the result is dropped. A veth with any XDP program copies
+/// each frame that it receives, which a NIC does not, so this separates the lab's cost from
+/// Lodestone's.
 pub fn pass_all_in_xdp(node: Host) -> Result<Ebpf> {
     let mut programs = load_rig()?;
     let pass: &mut Xdp = programs.program_mut("pass").context("pass")?.try_into()?;
@@ -151,12 +152,12 @@ fn load_rig() -> Result<Ebpf> {
 fn attach_to_ingress(
     programs: &mut Ebpf,
     name: &'static str,
-    places: impl IntoIterator<Item = Place>,
+    namespaces: impl IntoIterator<Item = Netns>,
 ) -> Result<()> {
     let program: &mut SchedClassifier = programs.program_mut(name).context(name)?.try_into()?;
     program.load()?;
-    for place in places {
-        place.within(|| program.attach(c"eth0", TcAttachType::Ingress))??;
+    for netns in namespaces {
+        netns.within(|| program.attach(c"eth0", TcAttachType::Ingress))??;
     }
     Ok(())
 }

@@ -1,30 +1,27 @@
-//! Which node attracts an address: choosing it, and finding it out.
+//! A scenario's own class, by which it chooses the nodes that attract its addresses.
 
-use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::ensure;
 use lodestone_api::address::object_name;
 use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass};
 use serde_json::{Value, json};
-use xtask::process::Run;
 
 use crate::manifest::{Manifest, claim, class};
 use crate::probe::DISCARD_PORT;
-use crate::wait::unblock;
-use crate::{Host, Metrics, Namespace, Place, Probe, Scenario, eventually};
+use crate::{Host, Metrics, Namespace, Netns, Probe, Scenario, eventually};
 
-/// A class of the scenario's own whose addresses only chosen nodes attract.
+/// A PublicIPClass of the scenario's own, whose addresses only the chosen nodes attract.
 pub struct Class {
     name: String,
     admin: Namespace,
 }
 
 impl Class {
-    /// It has four addresses of each family on the public segment.
+    /// Creates a class with four addresses of each family on the public segment.
     pub async fn on(scenario: &Scenario, nodes: &[Host]) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        // Clear of the nodes, the default class, and the addresses that other scenarios name.
+        // These blocks avoid the nodes, the default class, and addresses that scenarios name.
         let blocks = (52..128).step_by(4).filter(|first| *first != 100);
         let mut blocks = blocks.chain([44, 36, 32, 24, 20, 16]);
         let first = blocks.nth(NEXT.fetch_add(1, Ordering::Relaxed)).expect("a block is left");
@@ -36,6 +33,21 @@ impl Class {
         let name = scenario.unique(&ranges[0].replace(['.', '/'], "-"));
         scenario.create(class(&name, ranges).spec(only_on(nodes))).await;
         Self { name, admin: Namespace::clone(scenario) }
+    }
+
+    /// Creates a BGP class with a /24 and a /48 of its own, which only `nodes` announce.
+    pub async fn routed(scenario: &Scenario, nodes: &[Host]) -> Self {
+        static NEXT: AtomicU8 = AtomicU8::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let ranges = [format!("198.19.{number}.0/24"), format!("2001:db8:b{number:03x}::/48")];
+        let class =
+            Self::with_ranges(scenario, &ranges.each_ref().map(String::as_str), nodes).await;
+        class.edit(json!({"bgp": {}})).await;
+        class
+    }
+
+    pub async fn edit_bgp(&self, patch: Value) {
+        self.edit(json!({"bgp": patch})).await;
     }
 
     pub fn name(&self) -> &str {
@@ -56,8 +68,9 @@ impl Class {
         self.admin.patch::<PublicIPClass>(&self.name, patch).await;
     }
 
-    /// Waits until the agents of `nodes` have all that the controller has decided so far. It sends
-    /// them news of one more address after that, and each counts packets for it once it knows it.
+    /// Waits until the agents of `nodes` have applied everything that the controller has decided.
+    /// Updates arrive in order, so this claims one more address as a marker, and waits until each
+    /// agent counts packets for it.
     pub async fn until_agents_know(&self, nodes: &[Host]) {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let is_seen = |class: &PublicIPClass| {
@@ -67,7 +80,7 @@ impl Class {
         self.admin.until(&self.name, "has been read by the controller", is_seen).await;
         let name = format!("marker-{}", NEXT.fetch_add(1, Ordering::Relaxed));
         self.admin.create(claim(&name)).await;
-        let (marker, router) = (self.admin.until_bound(&name).await[0], Place::from(Host::Router));
+        let (marker, router) = (self.admin.until_bound(&name).await[0], Netns::from(Host::Router));
         let socket = Probe::from(router).udp(marker, DISCARD_PORT).expect("a socket opens");
         for &node in nodes {
             router.ip(&format!("neighbour replace {marker} lladdr {} dev eth0", node.mac()));
@@ -91,57 +104,4 @@ fn only_on(nodes: &[Host]) -> Value {
     let names: Vec<_> = nodes.iter().map(Host::to_string).collect();
     let rule = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": names});
     json!({"parameters": {"nodeSelector": {"matchExpressions": [rule]}}})
-}
-
-/// Waits until exactly one of the `live` nodes attracts each address, the router's neighbour table
-/// points at it, and it is one of `wanted`. Returns each address's holder.
-pub async fn until_held(addresses: &[IpAddr], live: &[Host], wanted: &[Host]) -> Vec<Host> {
-    eventually(&format!("one of {wanted:?} holds each of {addresses:?}"), async || {
-        let mut views = Vec::new();
-        for &node in live {
-            views.push((node, Metrics::of(node).await));
-        }
-        let mut holders = Vec::new();
-        for &address in addresses {
-            let label = [("address", &*address.to_string())];
-            let attracting =
-                views.iter().filter(|(_, m)| m.sum("lodestone_attracted", &label) > 0.);
-            let attracting: Vec<_> = attracting.map(|(node, _)| *node).collect();
-            let [holder] = attracting[..] else {
-                anyhow::bail!("{attracting:?} attract {address}")
-            };
-            ensure!(wanted.contains(&holder), "{holder} attracts {address}");
-            let next_hop = routers_next_hop(address).await?;
-            ensure!(next_hop == holder, "the router sends {address} to {next_hop}, not {holder}");
-            holders.push(holder);
-        }
-        Ok(holders)
-    })
-    .await
-}
-
-/// The host that the router's neighbour table has for an address. With none, the router is asked.
-pub async fn routers_next_hop(address: IpAddr) -> Result<Host> {
-    let mut ip = Host::Router.command("ip");
-    ip.args(["-json", "neighbour", "show", &address.to_string()]);
-    let entries: Value = serde_json::from_str(&unblock(move || ip.read()).await?)?;
-    let found = entries[0]["lladdr"].as_str().and_then(Host::with_mac);
-    if found.is_none() {
-        Probe::from(Host::Client).udp(address, DISCARD_PORT)?.send(&[]).await?;
-    }
-    found.with_context(|| format!("for {address} the router has {entries}"))
-}
-
-/// Waits until each of `nodes` counts this many nodes as lost, and is not cut off itself.
-pub async fn until_lost(count: u8, nodes: &[Host]) {
-    eventually(&format!("{nodes:?} have lost {count} nodes"), async || {
-        for &node in nodes {
-            let metrics = Metrics::of(node).await;
-            let lost = metrics.sum("lodestone_lost_nodes", &[]);
-            ensure!(lost == f64::from(count), "{node} has lost {lost}");
-            ensure!(metrics.sum("lodestone_isolated", &[]) == 0.0, "{node} is cut off");
-        }
-        Ok(())
-    })
-    .await;
 }

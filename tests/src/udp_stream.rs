@@ -1,4 +1,4 @@
-//! A steady stream of numbered datagrams from the client, to find what an event loses.
+//! A steady stream of numbered datagrams from the client, which measures loss during an event.
 
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,60 +11,61 @@ use socket2::SockRef;
 
 use crate::{Host, eventually};
 
-/// No pulse outlives this, whatever becomes of its scenario.
+/// A stream's sender stops after this long, even if its scenario hangs.
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-/// It has threads of its own, so its pace does not depend on what the scenario does.
-pub struct Pulse {
+/// A running stream. It has its own threads, so that a busy scenario cannot slow it.
+pub struct UdpStream {
     target: SocketAddr,
     shared: Arc<Shared>,
 }
 
 #[derive(Default)]
 struct Shared {
-    beats: Mutex<Vec<Beat>>,
+    datagrams: Mutex<Vec<Datagram>>,
     stopped: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
-struct Beat {
+struct Datagram {
     sent: SystemTime,
     answers: u32,
 }
 
-/// What became of the datagrams of one stretch of time.
+/// The loss and duplication among the datagrams of one period.
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct LossReport {
     pub lost: usize,
     pub duplicated: usize,
-    /// The longest run of losses, from the sending of the answered datagram before it to that of
-    /// the one after it.
+    /// The longest outage: the time between sending the two echoed datagrams that surround a run of
+    /// lost ones.
     pub outage: Duration,
     pub outage_began: Option<SystemTime>,
 }
 
-impl Pulse {
-    /// Returns once `target`, which must echo UDP, has answered.
+impl UdpStream {
+    /// Starts sending to `target`, which must echo UDP, and returns after the first echo.
     pub async fn start(target: SocketAddr, interval: Duration) -> Self {
-        // Not connected, so that an ICMP error is no more than a loss.
+        // The socket is not connected, so that an ICMP error counts as a loss and fails no call.
         let open = || UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0));
         let socket = Host::Client.within(open).expect("the lab is up").expect("a socket opens");
         socket.set_read_timeout(Some(Duration::from_millis(100))).expect("it takes a timeout");
         SockRef::from(&socket).set_recv_buffer_size(1 << 22).expect("it takes a size");
-        let (pulse, socket) = (Self { target, shared: Arc::default() }, Arc::new(socket));
-        let (shared, sender) = (pulse.shared.clone(), socket.clone());
+        let (udp_stream, socket) = (Self { target, shared: Arc::default() }, Arc::new(socket));
+        let (shared, sender) = (udp_stream.shared.clone(), socket.clone());
         thread::spawn(move || shared.send(&sender, target, interval));
-        let shared = pulse.shared.clone();
+        let shared = udp_stream.shared.clone();
         thread::spawn(move || shared.receive(&socket, target));
-        pulse.mark().await;
-        pulse
+        udp_stream.mark().await;
+        udp_stream
     }
 
     /// Waits until a datagram that was sent after this call is answered, and returns its number.
     pub async fn mark(&self) -> usize {
-        let next = self.shared.beats().len();
+        let next = self.shared.datagrams().len();
         eventually(&format!("{} answers", self.target), async || {
-            let found = self.shared.beats()[next..].iter().position(|beat| beat.answers > 0);
+            let found =
+                self.shared.datagrams()[next..].iter().position(|datagram| datagram.answers > 0);
             ensure!(found.is_some(), "it does not");
             Ok(next + found.unwrap_or_default())
         })
@@ -72,43 +73,44 @@ impl Pulse {
     }
 
     /// Waits until the target answers, and reports on all that was sent since `mark`.
-    pub async fn since(&self, mark: usize) -> Record {
+    pub async fn since(&self, mark: usize) -> LossReport {
         let end = self.mark().await;
-        // A datagram that took another path may have been overtaken.
+        // A second mark gives late echoes, which took another path, the time to arrive.
         self.mark().await;
-        summarise(&self.shared.beats()[mark..=end])
+        summarise(&self.shared.datagrams()[mark..=end])
     }
 }
 
-fn summarise(beats: &[Beat]) -> Record {
-    let answered: Vec<_> = beats.iter().enumerate().filter(|(_, beat)| beat.answers > 0).collect();
+fn summarise(datagrams: &[Datagram]) -> LossReport {
+    let answered: Vec<_> =
+        datagrams.iter().enumerate().filter(|(_, datagram)| datagram.answers > 0).collect();
     let gaps = answered.windows(2).filter(|pair| pair[1].0 > pair[0].0 + 1).map(|pair| {
         let (before, after) = (pair[0].1.sent, pair[1].1.sent);
         (after.duration_since(before).unwrap_or_default(), Some(before))
     });
     let (outage, outage_began) = gaps.max().unwrap_or_default();
-    let duplicated = beats.iter().filter(|beat| beat.answers > 1).count();
-    Record { lost: beats.len() - answered.len(), duplicated, outage, outage_began }
+    let duplicated = datagrams.iter().filter(|datagram| datagram.answers > 1).count();
+    LossReport { lost: datagrams.len() - answered.len(), duplicated, outage, outage_began }
 }
 
-impl Drop for Pulse {
+impl Drop for UdpStream {
     fn drop(&mut self) {
         self.shared.stopped.store(true, Ordering::Relaxed);
     }
 }
 
 impl Shared {
-    fn beats(&self) -> MutexGuard<'_, Vec<Beat>> {
-        self.beats.lock().expect("no thread panics with the lock")
+    fn datagrams(&self) -> MutexGuard<'_, Vec<Datagram>> {
+        self.datagrams.lock().expect("no thread panics with the lock")
     }
 
     fn send(&self, socket: &UdpSocket, target: SocketAddr, interval: Duration) {
         let (mut due, end) = (Instant::now(), Instant::now() + LIFETIME);
         while !self.stopped.load(Ordering::Relaxed) && due < end {
-            let mut beats = self.beats();
-            let number = beats.len();
-            beats.push(Beat { sent: SystemTime::now(), answers: 0 });
-            drop(beats);
+            let mut datagrams = self.datagrams();
+            let number = datagrams.len();
+            datagrams.push(Datagram { sent: SystemTime::now(), answers: 0 });
+            drop(datagrams);
             socket.send_to(&number.to_ne_bytes(), target).ok();
             due = (due + interval).max(Instant::now());
             thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -120,9 +122,9 @@ impl Shared {
         while !self.stopped.load(Ordering::Relaxed) {
             if let Ok((_, from)) = socket.recv_from(&mut number)
                 && from.ip().to_canonical() == target.ip()
-                && let Some(beat) = self.beats().get_mut(usize::from_ne_bytes(number))
+                && let Some(datagram) = self.datagrams().get_mut(usize::from_ne_bytes(number))
             {
-                beat.answers += 1;
+                datagram.answers += 1;
             }
         }
     }
@@ -135,8 +137,9 @@ mod tests {
     #[test]
     fn the_outage_is_the_longest_run_of_losses_and_not_a_pause_of_the_sender() {
         let at = |millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
-        let beats = [(0, 1), (1, 0), (2, 2), (50, 1), (51, 0), (52, 0), (53, 1)];
-        let record = summarise(&beats.map(|(millis, answers)| Beat { sent: at(millis), answers }));
+        let datagrams = [(0, 1), (1, 0), (2, 2), (50, 1), (51, 0), (52, 0), (53, 1)];
+        let record =
+            summarise(&datagrams.map(|(millis, answers)| Datagram { sent: at(millis), answers }));
         assert_eq!((record.lost, record.duplicated), (3, 1));
         assert_eq!((record.outage, record.outage_began), (Duration::from_millis(3), Some(at(50))));
     }

@@ -16,7 +16,7 @@ fn goes_to(node: u8, v: Variant, frontend: SocketAddr) -> Row {
 }
 
 #[test]
-fn steering_needs_no_hash_map_and_a_new_agent_drops_stale_copies() {
+fn steering_needs_no_hash_map_and_a_new_agent_drops_stale_cache_entries() {
     for v in VARIANTS {
         let (mut node, frontend) = (Node::new(1, v.hook), (v.public(128), 80).into());
         let mut service = v.service(frontend, 1, &[(3, 2, true)]);
@@ -39,7 +39,7 @@ fn steering_needs_no_hash_map_and_a_new_agent_drops_stale_copies() {
 
 /// There are more ports than copies, and many want the same place in the index.
 #[test]
-fn ports_with_and_without_a_copy_follow_every_change() {
+fn ports_with_and_without_a_cache_entry_follow_every_change() {
     const PORTS: u16 = 100;
     for v in &VARIANTS[..2] {
         let mut node = Node::new(1, v.hook);

@@ -6,7 +6,8 @@ use lodestone_api::PublicIPClaim;
 use lodestone_api::condition::READY;
 use lodestone_tests::manifest::{identity, toolbox};
 use lodestone_tests::{
-    Attached, Class, Exclusive, Family, Foreign, Host, Place, Probe, Scenario, Server, eventually,
+    Attached, Class, Exclusive, Family, ForeignProgram, Host, Netns, Probe, Scenario, Server,
+    eventually,
 };
 use xtask::lab::on_disk;
 use xtask::process::Run;
@@ -14,7 +15,7 @@ use xtask::process::Run;
 use crate::diagnosis::until_blamed;
 use crate::leaks::drops;
 
-/// Each is broken in its own way, at the same time.
+/// Each of these nodes is broken in a different way, all at the same time.
 const FIREWALLED: Host = Host::Node(1);
 const UNHOOKED: Host = Host::Node(2);
 const CONTESTED: Host = Host::Node(3);
@@ -47,7 +48,7 @@ async fn a_claim_is_not_ready_while_its_node_sees_that_it_could_leak() {
     }
 }
 
-/// Each node's claim has its name.
+/// Waits until the claim that is named after `node` is not Ready because of `cause`.
 async fn until_it_says(scenario: &Scenario, node: Host, cause: &str) {
     let says = |claim: &PublicIPClaim| {
         claim
@@ -59,7 +60,7 @@ async fn until_it_says(scenario: &Scenario, node: Host, cause: &str) {
 
 async fn the_rules_are_removed(scenario: &Scenario, nat: &Attached, server: &Server) {
     let (pod, outside) = (Probe::from(&nat.pod), server.at(Family::V4));
-    // The agent may see the loss for itself before the packet does.
+    // Retry, because the agent may restore the table before the packet is sent.
     eventually("a masqueraded packet is dropped", async || {
         let before = drops(FIREWALLED, "masqueraded").await;
         FIREWALLED.nft("delete table inet lodestone")?;
@@ -72,9 +73,9 @@ async fn the_rules_are_removed(scenario: &Scenario, nat: &Attached, server: &Ser
     pod.leaves_as(&nat.addresses, server).await.unwrap();
 }
 
-/// As Cilium's proxy does, by a mark and a route that makes the destination local.
+/// Diverts packets as Cilium's proxy does, with a mark and a route that makes them local.
 async fn a_proxy_takes_the_packets(scenario: &Scenario, nat: &Attached, server: &Server) {
-    let (node, outside) = (Place::from(FIREWALLED), server.at(Family::V4));
+    let (node, outside) = (Netns::from(FIREWALLED), server.at(Family::V4));
     let _route = node.change("route add local default dev lo table 77", "route flush table 77");
     let _rule = node.change("rule add fwmark 77 table 77", "rule delete fwmark 77");
     let mark = format!("ip daddr {} meta mark set 77", outside.ip());
@@ -92,11 +93,11 @@ async fn a_proxy_takes_the_packets(scenario: &Scenario, nat: &Attached, server: 
     .await;
 }
 
-/// The agent then joins the CNI's chain, as it does on a runtime that has no NRI.
+/// Hides the NRI hook from the runtime. The agent then falls back to chaining a CNI plugin.
 async fn the_runtime_skips_the_hook(scenario: &Exclusive, nat: &Attached, server: &Server) {
     let as_the_runtime = async |line: &'static str| {
         scenario
-            .disturb(move |lab| lab.beside_the_runtime(UNHOOKED).args(line.split(' ')).read())
+            .disturb(move |lab| lab.in_runtime_mounts(UNHOOKED).args(line.split(' ')).read())
             .await
     };
     let start = async |name: &str| {
@@ -127,7 +128,8 @@ async fn the_runtime_skips_the_hook(scenario: &Exclusive, nat: &Attached, server
 }
 
 async fn another_program_insists_on_being_first(scenario: &Scenario) {
-    let go_first = || CONTESTED.within(|| Foreign::tc_first("eth0", TcAttachType::Egress)).unwrap();
+    let go_first =
+        || CONTESTED.within(|| ForeignProgram::tc_first("eth0", TcAttachType::Egress)).unwrap();
     let _once = go_first();
     until_it_says(scenario, CONTESTED, "Ours is first again").await;
     let _again = go_first();

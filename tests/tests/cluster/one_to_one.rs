@@ -1,4 +1,4 @@
-//! Who has a whole address, as pods come and go.
+//! Which pod has a whole address (one-to-one NAT), as pods come and go.
 
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Pod;
@@ -6,7 +6,7 @@ use lodestone_api::CLAIM_ANNOTATION;
 use lodestone_tests::kubevirt::{self, Migration};
 use lodestone_tests::manifest::{TCP_ECHO, TOOLBOX_HTTP, UDP_ECHO, claim, identity, toolbox};
 use lodestone_tests::{
-    Family, Guest, Host, Namespace, Place, Probe, RunningPod, Scenario, Server, eventually,
+    Family, Guest, Host, Namespace, Netns, Probe, RunningPod, Scenario, Server, eventually,
 };
 use serde_json::json;
 
@@ -14,7 +14,7 @@ async fn annotate(user: &Namespace, pod: &str, claims: Option<&str>) {
     user.patch::<Pod>(pod, json!({"metadata": {"annotations": {CLAIM_ANNOTATION: claims}}})).await;
 }
 
-/// Waits until the claim's addresses reach `pod`, and it leaves as them.
+/// Waits until the claim's addresses reach `pod`, and are the source of its outbound traffic.
 async fn until_has(user: &Namespace, claim: &str, pod: &RunningPod, server: &Server) {
     let addresses = user.until_bound(claim).await;
     eventually(&format!("{} has {claim}", pod.name), async || {
@@ -38,7 +38,7 @@ async fn an_address_moves_between_pods_and_returns_to_a_rebuilt_one() {
     let (blue, green) = tokio::join!(tenant.until_pod("blue"), tenant.until_pod("green"));
     until_has(&tenant, "vm", &blue, &server).await;
 
-    // One edit on each, and even a UDP flow that was open leaves as its pod now should.
+    // One edit on each pod moves the address, and even an open UDP flow takes the new source.
     let (outside, probe) = (server.at(Family::V4), Probe::from(&green));
     let flow = probe.udp(outside.ip(), outside.port()).unwrap();
     assert_eq!(probe.seen_over_udp(&flow).await.unwrap().ip(), green.node.address(Family::V4));
@@ -57,16 +57,19 @@ async fn an_address_moves_between_pods_and_returns_to_a_rebuilt_one() {
     let green = tenant.until_pod("green").await;
     until_has(&tenant, "vm", &green, &server).await;
 
-    // Of two pods that name it, the holder keeps it, though it is the younger and is terminating.
+    // When two pods name a claim, the one that has it keeps it, even if younger and terminating.
     annotate(&tenant, "blue", Some("vm")).await;
     tenant.start_deleting::<Pod>("green").await;
     let is_blocked = async || {
-        ensure!(Probe::from(&blue).impatient().call(outside).await.is_err(), "it gets out");
+        ensure!(
+            Probe::from(&blue).impatient().connect_to_server(outside).await.is_err(),
+            "it gets out"
+        );
         Ok(())
     };
     eventually("blue has no way out", is_blocked).await;
     until_has(&tenant, "vm", &green, &server).await;
-    tenant.let_go("green").await;
+    tenant.finish_terminating("green").await;
     until_has(&tenant, "vm", &blue, &server).await;
 }
 
@@ -80,7 +83,7 @@ async fn a_pod_with_several_addresses_answers_from_the_one_that_was_called() {
     let (first, second) =
         tokio::join!(scenario.until_ready("first"), scenario.until_ready("second"));
 
-    // From one port, so that both calls are the same once they are translated.
+    // Both datagrams come from one port, so their tuples are identical after translation.
     for (family, called) in Family::BOTH.into_iter().zip(first.iter().zip(&second)) {
         let client = Probe::from(Host::Client);
         for &address in [called.0, called.1] {
@@ -100,19 +103,19 @@ async fn host_network_pods_are_refused() {
         let spec = json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1});
         toolbox(name).on(Host::Node(1)).container(idle).pod_spec(spec)
     };
-    scenario.create(claim("whole")).await;
+    scenario.create(claim("one-to-one")).await;
     scenario.create(claim("nat")).await;
     scenario.create(identity("nat")).await;
-    scenario.create(on_the_host("whole").claiming("whole").pod()).await;
+    scenario.create(on_the_host("one-to-one").claiming("one-to-one").pod()).await;
     scenario.create(on_the_host("nat").pod()).await;
 
     let server = Server::outside();
-    for name in ["whole", "nat"] {
+    for name in ["one-to-one", "nat"] {
         assert!(scenario.until_event(name, "HostNetwork").await.contains("hostNetwork"));
         let pod = scenario.until_pod(name).await;
         Probe::from(&pod).leaves_as(&[pod.node.address(Family::V4)], &server).await.unwrap();
     }
-    let address = scenario.until_bound("whole").await[0];
+    let address = scenario.until_bound("one-to-one").await[0];
     assert_eq!(lodestone_tests::neighbour(address).await, None);
 }
 
@@ -125,7 +128,8 @@ async fn the_address_follows_a_kubevirt_live_migration_with_its_connections() {
     let source = scenario.until_pod("source").await;
     let address = scenario.until_ready("vm").await[0];
     let (guest, _nat) = (Guest::behind(&source), masquerade_binding(&source));
-    let (mut open, seen) = Probe::from(guest.place()).call(server.at(Family::V4)).await.unwrap();
+    let (mut open, seen) =
+        Probe::from(guest.netns()).connect_to_server(server.at(Family::V4)).await.unwrap();
     assert_eq!(seen.ip(), address);
 
     // While the guest's memory is copied, both launchers run and the source has the address.
@@ -140,9 +144,9 @@ async fn the_address_follows_a_kubevirt_live_migration_with_its_connections() {
     open.echo(100_000).await.unwrap();
 }
 
-/// What a launcher does for a guest that has KubeVirt's `masquerade` binding.
-fn masquerade_binding(launcher: &RunningPod) -> lodestone_tests::Change {
-    let launcher = Place::from(launcher);
+/// Forwards and masquerades, as a launcher does for a guest with KubeVirt's `masquerade` binding.
+fn masquerade_binding(launcher: &RunningPod) -> lodestone_tests::TemporaryChange {
+    let launcher = Netns::from(launcher);
     launcher.forward();
     launcher.masquerade()
 }

@@ -1,5 +1,5 @@
-//! Stands in for MetalLB's controller and speaker, for the IPv4 Services of one namespace. It keeps
-//! the habits that make a switch hard: it serves every Service with no class, takes away an address
+//! A fake of MetalLB's controller and speaker, for the IPv4 Services of one namespace. It has the
+//! behaviour that makes a switch hard: it serves every Service with no class, takes away an address
 //! that is in no pool, and neither serves nor cleans up after a Service that has a class.
 
 use std::cell::RefCell;
@@ -18,29 +18,30 @@ use tempfile::TempDir;
 use xtask::lab::{Fabric, Subnet, bird};
 use xtask::process::Run;
 
-use crate::{Daemon, Family, Host, Namespace, Place, ingress};
+use crate::{Daemon, Family, Host, Namespace, Netns, ingress};
 
 const NODE: Host = Host::Node(3);
-/// On the same node as an agent's own session, which has the node's first address.
+/// A second address for the speaker, because the agent's BGP session uses the node's first.
 const SPEAKER_ADDRESS: &str = "10.1.3.213";
 
-pub struct StandIn {
+pub struct FakeMetalLb {
     namespace: Namespace,
     announced: RefCell<BTreeMap<String, IpAddr>>,
     ever_given: RefCell<BTreeSet<IpAddr>>,
     speaker: Option<(TempDir, Daemon)>,
 }
 
-impl StandIn {
-    /// Its pools are in the same namespace. In the `bgp` fabric it speaks BGP, and otherwise ARP.
+impl FakeMetalLb {
+    /// Starts a fake that reads its pools from `namespace`. It announces with BGP in the `bgp`
+    /// fabric, and otherwise with ARP.
     pub fn new(namespace: &Namespace, fabric: Fabric) -> Result<Self> {
         let mut speaker = None;
         if fabric == Fabric::Bgp {
             NODE.ip(&format!("address add {SPEAKER_ADDRESS}/24 dev eth0"))?;
-            bird::add_neighbour("stand_in", SPEAKER_ADDRESS.parse()?)?;
+            bird::add_neighbour("fake_metallb", SPEAKER_ADDRESS.parse()?)?;
             let dir = tempfile::tempdir()?;
             fs::write(dir.path().join("conf"), configuration([]))?;
-            let mut bird = Place::from(NODE).command("bird");
+            let mut bird = Netns::from(NODE).command("bird");
             let daemon = Daemon::start(
                 bird.current_dir(&dir).args(["-f", "-c", "conf", "-s", "ctl"]),
                 dir.path().join("log"),
@@ -63,11 +64,11 @@ impl StandIn {
         self.ever_given.borrow().iter().copied().collect()
     }
 
-    /// It runs only while this is awaited.
-    pub async fn beside<T>(&self, story: impl Future<Output = T>) -> T {
+    /// Reconciles Services for as long as `story` runs.
+    pub async fn run_during<T>(&self, story: impl Future<Output = T>) -> T {
         let serve = async {
             loop {
-                // A write that lost a race is made again.
+                // A write that fails on a conflict is retried in the next round.
                 self.reconcile().await.ok();
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
@@ -139,7 +140,7 @@ impl StandIn {
         new.extend(address.map(|ip| (service, ip)));
         if let Some((dir, _)) = &self.speaker {
             fs::write(dir.path().join("conf"), configuration(new.values().copied()))?;
-            Place::from(NODE)
+            Netns::from(NODE)
                 .command("birdc")
                 .current_dir(dir)
                 .args(["-s", "ctl", "configure"])
@@ -156,7 +157,7 @@ impl StandIn {
     }
 }
 
-impl Drop for StandIn {
+impl Drop for FakeMetalLb {
     fn drop(&mut self) {
         let services: Vec<_> = self.announced.borrow().keys().cloned().collect();
         services.into_iter().for_each(|service| _ = self.announce(service, None));

@@ -1,4 +1,4 @@
-//! What scenarios wait for most: claims, pods and Events.
+//! Waiting for claims, pods and Events.
 
 use std::net::IpAddr;
 
@@ -94,7 +94,7 @@ impl Namespace {
     }
 
     /// Lets a `lingering` pod finish terminating, and waits until it is gone.
-    pub async fn let_go(&self, pod: &str) {
+    pub async fn finish_terminating(&self, pod: &str) {
         // The pod may end before the command has.
         self.kubectl(&["exec", pod, "--", "touch", "/tmp/go"]).await.ok();
         self.until_gone::<Pod>(pod).await;

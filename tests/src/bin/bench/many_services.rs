@@ -11,27 +11,28 @@ use kube::ResourceExt;
 use lodestone_api::PublicIPClaim;
 use lodestone_tests::manifest::{Manifest, load_balancer};
 use lodestone_tests::{
-    Class, Exclusive, Family, Host, Place, Probe, RunningPod, Scenario, eventually,
+    Class, Exclusive, Family, Host, Netns, Probe, RunningPod, Scenario, eventually,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use xtask::lab::{AGENT, NAMESPACE, Options};
 use xtask::progress;
 
-use crate::side_by_side::{self, FRONT, Sides, Stage, Targets};
+use crate::side_by_side::{self, FRONT, Sides, Targets, Testbed};
 
 pub const RANGES: [&str; 2] = ["198.18.0.0/16", "2001:db8:118::/112"];
 const FLOWS_PER_SERVICE: u32 = 100;
-/// Each Service has a port for each side, with that side's pod behind it.
+/// The ports of every Service: one for each side, with that side's pod behind it.
 const PORTS: Sides<u16> = [1, 2];
-/// Waiting for each batch keeps a stall from passing for slowness.
+/// Services are created in batches of this size, so that a stall fails fast and is not taken for
+/// slowness.
 const BATCH: usize = 500;
 
 pub fn lab(services: u16) -> Options {
     let mut lab = side_by_side::lab();
-    // Room for all the flows of both families.
+    // The flow table must hold all the flows of both families.
     lab.set.push(format!("agent.maxFlows={}", 5 * flows(services.into()) / 2));
-    // So that the controller does without kube-proxy, which is stopped for much of the time.
+    // The controller must not depend on kube-proxy, which is stopped for much of the time.
     lab.set.push(xtask::lab::direct_api_server());
     lab
 }
@@ -40,7 +41,8 @@ pub fn flows(services: usize) -> u32 {
     services as u32 * FLOWS_PER_SERVICE
 }
 
-/// These are the whole machine's settings, so they are not ours to change.
+/// Checks the size of the conntrack table. It is a setting of the whole machine, so the user must
+/// raise it.
 pub fn ensure_conntrack_has_room(services: u16) -> Result<()> {
     let needed = 2 * flows(services.into());
     for name in ["nf_conntrack_max", "nf_conntrack_buckets"] {
@@ -51,26 +53,27 @@ pub fn ensure_conntrack_has_room(services: u16) -> Result<()> {
     Ok(())
 }
 
-pub struct Member {
+pub struct ServiceAddresses {
     pub public: IpAddr,
     cluster_ip: IpAddr,
 }
 
 /// Creates a claim and a Service for each number, with a UDP port for each list of pods, and waits
 /// until they are attracted.
-pub async fn gather(
+pub async fn create(
     scenario: &Scenario,
     class: &Class,
     numbers: Range<usize>,
     pods: &[&[RunningPod]],
-) -> Result<Vec<Member>> {
-    let (start, mut members) = (Instant::now(), Vec::new());
+) -> Result<Vec<ServiceAddresses>> {
+    let (start, mut services) = (Instant::now(), Vec::new());
     for first in numbers.clone().step_by(BATCH) {
         let create = async |number: usize| {
-            let (name, family) = (format!("crowd-{number}"), Family::BOTH[number % 2]);
+            let (name, family) = (format!("many-{number}"), Family::BOTH[number % 2]);
             scenario.create(class.claim(&name).spec(json!({"family": name_of(family)}))).await;
             for (port, pods) in PORTS.iter().zip(pods) {
-                // A port of its own on the pod, or kube-proxy would run out of source ports.
+                // Each Service has its own target port, or kube-proxy would run out of source
+                // ports.
                 let target = 10_000 + number as u16;
                 scenario.create(slice(&name, family, (*port, target), pods)).await;
             }
@@ -82,25 +85,25 @@ pub async fn gather(
         let batch = stream::iter(first..numbers.end.min(first + BATCH)).map(create);
         for created in batch.buffered(8).collect::<Vec<_>>().await {
             let (name, cluster_ip) = created?;
-            // One with a pod of the baseline's is never Ready, as that pod's node has no agent.
+            // A claim with a baseline pod never gets Ready, as that pod's node has no agent.
             let is_attracted = |claim: &PublicIPClaim| {
                 claim.status.as_ref().is_some_and(|status| !status.nodes.is_empty())
             };
             let claim = scenario.until(&name, "is attracted", is_attracted).await;
             let public = *claim.addresses().first().with_context(|| claim.name_any())?;
-            members.push(Member { public, cluster_ip });
+            services.push(ServiceAddresses { public, cluster_ip });
         }
-        let rate = members.len() as f64 / start.elapsed().as_secs_f64();
-        progress::step(format_args!("Services: {}, {rate:.0} a second", members.len()));
+        let rate = services.len() as f64 / start.elapsed().as_secs_f64();
+        progress::step(format_args!("Services: {}, {rate:.0} a second", services.len()));
     }
-    Ok(members)
+    Ok(services)
 }
 
 fn name_of(family: Family) -> &'static str {
     side_by_side::FAMILIES[family as usize].1
 }
 
-/// The spec of a Service with these UDP ports.
+/// Returns the spec of a Service with these UDP ports and no selector.
 pub fn selectorless(family: Family, ports: &[u16]) -> Value {
     let port = |port| json!({"name": format!("p{port}"), "port": port, "protocol": "UDP"});
     json!({
@@ -112,7 +115,7 @@ pub fn selectorless(family: Family, ports: &[u16]) -> Value {
     })
 }
 
-/// For one of those ports.
+/// Returns the EndpointSlice for one port of a [`selectorless`] Service.
 pub fn slice(
     service: &str,
     family: Family,
@@ -137,10 +140,10 @@ pub fn slice(
 /// The address of the lab's only controller.
 pub async fn controller_address(scenario: &Scenario) -> Result<IpAddr> {
     let query = ["get", "pods", "-lapp.kubernetes.io/component=controller", "-ojsonpath={..podIP}"];
-    Ok(scenario.visiting(NAMESPACE).kubectl(&query).await?.parse()?)
+    Ok(scenario.in_namespace(NAMESPACE).kubectl(&query).await?.parse()?)
 }
 
-/// How many writes it has made since it started.
+/// Returns how many API writes the controller has made since it started.
 pub async fn api_writes(controller: IpAddr) -> Result<u64> {
     let metrics = Probe::from(Host::Node(1)).get(controller, 9744, "/metrics").await?;
     let writes = metrics.lines().filter(|line| line.contains("_api_writes_total{"));
@@ -160,34 +163,36 @@ pub async fn until_api_is_quiet(scenario: &Scenario, time: Duration) -> Result<(
     Ok(())
 }
 
-/// Services that both sides serve: we on the public address, and kube-proxy on the ClusterIP, which
-/// takes the same path for a client outside.
-pub struct Crowd {
+/// Services that both sides serve: Lodestone on the public address, and kube-proxy on the
+/// ClusterIP, which takes the same path for a client outside the cluster.
+pub struct ManyServices {
     pub class: Class,
     pub pods: Sides<RunningPod>,
-    members: Vec<Member>,
+    services: Vec<ServiceAddresses>,
 }
 
-impl Crowd {
-    /// Leaves kube-proxy stopped: four copies following each change would leave no CPU.
-    pub async fn behind(stage: &Stage, services: u16) -> Result<Self> {
-        stage.scenario.disturb(|lab| lab.stop_kube_proxy()).await;
-        Place::from(Host::Router).ip(&format!("route add {} dev eth0", RANGES[0]));
-        // Its queries come every ten seconds, and thousands of groups' answers would count as cost.
-        Place::from(Host::Switch).ip("link set br0 type bridge mcast_snooping 0 mcast_querier 0");
-        let class = Class::with_ranges(&stage.scenario, &RANGES, &FRONT[..1]).await;
-        let pods = stage.back.each_ref().map(|served| served.pod.clone());
+impl ManyServices {
+    /// Creates the Services, and leaves kube-proxy stopped, because four copies of it following
+    /// each change would use all the CPU.
+    pub async fn create(testbed: &Testbed, services: u16) -> Result<Self> {
+        testbed.scenario.disturb(|lab| lab.stop_kube_proxy()).await;
+        Netns::from(Host::Router).ip(&format!("route add {} dev eth0", RANGES[0]));
+        // Turn off multicast snooping. The bridge queries every ten seconds, and the reports of
+        // thousands of groups would be counted as the cost of packets.
+        Netns::from(Host::Switch).ip("link set br0 type bridge mcast_snooping 0 mcast_querier 0");
+        let class = Class::with_ranges(&testbed.scenario, &RANGES, &FRONT[..1]).await;
+        let pods = testbed.back.each_ref().map(|served| served.pod.clone());
         let lists = pods.each_ref().map(std::slice::from_ref);
-        let members = gather(&stage.scenario, &class, 0..services.into(), &lists).await?;
-        until_api_is_quiet(&stage.scenario, Duration::from_secs(2)).await?;
-        Ok(Self { class, pods, members })
+        let services = create(&testbed.scenario, &class, 0..services.into(), &lists).await?;
+        until_api_is_quiet(&testbed.scenario, Duration::from_secs(2)).await?;
+        Ok(Self { class, pods, services })
     }
 
     pub async fn start_kube_proxy(&self, scenario: &Exclusive, nodes: &[Host]) {
         for &node in nodes {
             progress::step(format_args!("Starting kube-proxy on {node}"));
             scenario.disturb(move |lab| lab.start_kube_proxy_on(node)).await;
-            let last = self.members.iter().rev().take(2).map(|member| member.cluster_ip);
+            let last = self.services.iter().rev().take(2).map(|service| service.cluster_ip);
             for address in last {
                 let table = if address.is_ipv4() { "ip" } else { "ip6" };
                 let key = format!("{{ {address} . udp . {} }}", PORTS[1]);
@@ -197,11 +202,11 @@ impl Crowd {
         }
     }
 
-    /// Leaves kube-proxy's rules and our programs, and neither's process. Its syncs and our
-    /// announcements of so many addresses would starve the threads that are measured.
+    /// Stops kube-proxy and the agents, but leaves their rules and programs. With so many
+    /// addresses, their syncs and announcements would starve the measured threads.
     pub async fn leave_only_datapaths(&self, scenario: &Exclusive) -> Result<()> {
         let agents = ["delete", AGENT, "--cascade=foreground"];
-        scenario.visiting(NAMESPACE).kubectl(&agents).await?;
+        scenario.in_namespace(NAMESPACE).kubectl(&agents).await?;
         for node in side_by_side::NODES {
             self.start_kube_proxy(scenario, &[node]).await;
             scenario.disturb(move |lab| lab.kill_kube_proxy_on(node)).await;
@@ -210,20 +215,21 @@ impl Crowd {
     }
 
     pub fn label(&self) -> String {
-        format!("{} Services", self.members.len())
+        format!("{} Services", self.services.len())
     }
 
-    /// Frame sizes and numbers of flows.
+    /// Returns the frame size and the number of flows of each case.
     pub fn cases(&self) -> [(usize, u32); 3] {
-        [(64, 1000), (1500, 1000), (64, flows(self.members.len()))]
+        [(64, 1000), (1500, 1000), (64, flows(self.services.len()))]
     }
 
     pub fn targets(&self, family: Family) -> Targets {
-        let members = self.members.iter().filter(|member| Family::of(member.public) == family);
+        let services = self.services.iter().filter(|service| Family::of(service.public) == family);
         [0, 1].map(|side| {
-            let target =
-                |one: &Member| SocketAddr::new([one.public, one.cluster_ip][side], PORTS[side]);
-            members.clone().map(target).collect()
+            let target = |one: &ServiceAddresses| {
+                SocketAddr::new([one.public, one.cluster_ip][side], PORTS[side])
+            };
+            services.clone().map(target).collect()
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Programs that stand for someone else's, on a link of the calling thread's network.
+//! eBPF programs that play another project's, on a link of the calling thread's network namespace.
 
 use std::ffi::CString;
 
@@ -8,12 +8,12 @@ use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode};
 use aya::util::KernelVersion;
 
 #[must_use = "dropping it detaches it"]
-pub struct Foreign {
+pub struct ForeignProgram {
     _programs: Ebpf,
 }
 
-impl Foreign {
-    /// It lets every packet pass.
+impl ForeignProgram {
+    /// Attaches an XDP program that passes every packet.
     pub fn xdp(link: &str) -> Self {
         Self::attach(link, |programs, link| {
             let program: &mut Xdp = programs.program_mut("pass").unwrap().try_into()?;
@@ -22,14 +22,14 @@ impl Foreign {
         })
     }
 
-    /// It accepts every packet, ahead of all that the link has. Before Linux 6.6 it takes the
-    /// priority that Cilium does.
+    /// Attaches a TC program that accepts every packet, ahead of the link's other programs. Before
+    /// Linux 6.6 it uses the same priority as Cilium.
     pub fn tc_first(link: &str, side: TcAttachType) -> Self {
         Self::attach(link, |programs, link| {
             let how = if KernelVersion::current()? >= KernelVersion::new(6, 6, 0) {
                 TcAttach::Tcx { attach_type: side, order: LinkOrder::first() }
             } else {
-                // It fails if the link has one.
+                // Adding the qdisc fails harmlessly if the link already has one.
                 let _ = tc::qdisc_add_clsact(&link);
                 let options = NlOptions { priority: 1, ..NlOptions::default() };
                 TcAttach::Netlink { parent: side.into(), options }

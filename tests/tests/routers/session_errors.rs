@@ -12,13 +12,13 @@ use crate::{ADDRESSES, PREFIXES, until_routes};
 
 against!([bird Bird, frr Frr, gobgp GoBgp]: wrong_asns_are_named, a_password_is_checked_and_rotated);
 
-fn wrong_asns_are_named(make: Make) -> Result<()> {
+fn wrong_asns_are_named(kind: RouterKind) -> Result<()> {
     let (cable, neighbour) = (Cable::new(true)?, Neighbour::default());
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![Peer { peer_asn: 64501, ..peer(&neighbour) }], policy(), &ADDRESSES)?;
     node.until_session(|session| session.reason == "ConnectionRefused");
 
-    let router = Router::start(make, &cable, &neighbour)?;
+    let router = Router::start(kind, &cable, &neighbour)?;
     let session = node.until_session(|session| session.reason == "WrongPeerASN");
     assert_eq!(session.message, "the router is in AS 64500, not 64501: correct peerASN");
     node.set_peer(Peer { local_asn: 64513, ..peer(&neighbour) });
@@ -28,12 +28,12 @@ fn wrong_asns_are_named(make: Make) -> Result<()> {
     Ok(())
 }
 
-fn a_password_is_checked_and_rotated(make: Make) -> Result<()> {
+fn a_password_is_checked_and_rotated(kind: RouterKind) -> Result<()> {
     let cable = Cable::new(true)?;
     let [old, new] = ["old-secret", "new-secret"]
         .map(|key| Neighbour { password: Some(key), ..Default::default() });
-    let router = Router::start(make, &cable, &old)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let router = Router::start(kind, &cable, &old)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![peer(&old)], policy(), &ADDRESSES)?;
     let before = until_routes(node, &router, &PREFIXES);
 
@@ -42,7 +42,7 @@ fn a_password_is_checked_and_rotated(make: Make) -> Result<()> {
     node.until_session(|session| session.reason == "PasswordRejected");
     assert_eq!(router.table()?, before);
     drop(router);
-    until_routes(node, &Router::start(make, &cable, &new)?, &PREFIXES);
+    until_routes(node, &Router::start(kind, &cable, &new)?, &PREFIXES);
 
     assert_eq!(format!("{:?}", Password { key: "secret".into() }), "Password { .. }");
     Ok(())
@@ -52,8 +52,8 @@ fn a_password_is_checked_and_rotated(make: Make) -> Result<()> {
 fn an_absent_router_is_told_from_one_that_wants_a_password() -> Result<()> {
     let (cable, neighbour) = (Cable::new(true)?, Neighbour::default());
     let guarded = Neighbour { password: Some("secret"), ..Default::default() };
-    let _router = Router::start(Make::Bird, &cable, &guarded)?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let _router = Router::start(RouterKind::Bird, &cable, &guarded)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     node.snapshot(vec![Peer { address: "192.0.2.99".into(), ..peer(&guarded) }], policy(), &[])?;
     node.until_session(|session| session.reason == "Unreachable");
     node.set_peer(peer(&neighbour));
@@ -67,11 +67,11 @@ fn a_peer_that_sends_a_full_table_and_never_reads_delays_no_other() -> Result<()
         [&[0xff; 16][..], &(19 + body.len() as u16).to_be_bytes(), &[kind], body].concat()
     };
     let (cable, neighbour) = (Cable::new(true)?, Neighbour::default());
-    let router = Router::start(Make::Bird, &cable, &neighbour)?;
+    let router = Router::start(RouterKind::Bird, &cable, &neighbour)?;
     let small_buffers = ["--write", "net.ipv4.tcp_wmem=4096 16384 65536"];
     command("sysctl").args(small_buffers).read()?;
     let listener = cable.within_router(|| Ok(TcpListener::bind("[2001:db8::1]:2179")?))?;
-    let node = &mut Node::new(&cable, Hook::Xdp)?;
+    let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
     let (name, address) = ("deaf".into(), "2001:db8::1".into());
     let deaf = Peer { name, address, port: 2179, ..peer(&neighbour) };
     let both = RoutePolicy { peers: vec!["deaf".into(), "router".into()], ..policy() };

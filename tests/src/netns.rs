@@ -5,30 +5,30 @@ use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::{panic, thread};
 
 use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::{Domain, Socket, Type};
-use xtask::process::{Run, command, wait_until};
+use xtask::process::{Run, command};
 
 use crate::{Host, RunningPod};
 
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum Netns {
     Host(Host),
-    /// That of a process: a pod's, or a [`Guest`]'s.
+    /// The network namespace of a process, which belongs to a pod or a [`Guest`](crate::Guest).
     Process(u32),
 }
 
-impl From<Host> for Place {
+impl From<Host> for Netns {
     fn from(host: Host) -> Self {
         Self::Host(host)
     }
 }
 
-impl From<&RunningPod> for Place {
+impl From<&RunningPod> for Netns {
     fn from(pod: &RunningPod) -> Self {
         // Only a pod's own containers have its hosts file mounted.
         let mount = format!("{}/etc-hosts", pod.uid);
@@ -42,7 +42,7 @@ impl From<&RunningPod> for Place {
     }
 }
 
-impl Place {
+impl Netns {
     fn path(self) -> PathBuf {
         match self {
             Self::Host(host) => host.netns_path(),
@@ -50,7 +50,8 @@ impl Place {
         }
     }
 
-    /// Calls `work` in this network. A socket that it opens stays there, whoever uses it.
+    /// Calls `work` in this namespace. A socket that it opens stays there, whichever thread uses
+    /// it.
     pub fn within<T: Send>(self, work: impl FnOnce() -> T + Send) -> Result<T> {
         let network = File::open(self.path()).with_context(|| format!("{self} is gone"))?;
         let enter = || move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network));
@@ -58,7 +59,7 @@ impl Place {
             .unwrap_or_else(|payload| panic::resume_unwind(payload))
     }
 
-    /// Runs one of this machine's programs in this network.
+    /// Returns a command that runs one of this machine's programs in this namespace.
     pub fn command(self, program: &str) -> Command {
         let mut nsenter = command("nsenter");
         nsenter.arg(format!("--net={}", self.path().display())).arg(program);
@@ -78,13 +79,13 @@ impl Place {
         self.sysctl(&["net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"]);
     }
 
-    /// Gives all that leaves by `eth0` that link's address, for as long as the result lives.
-    pub fn masquerade(self) -> Change {
+    /// Masquerades everything that leaves by `eth0`, until the result is dropped.
+    pub fn masquerade(self) -> TemporaryChange {
         let chain = "chain out { type nat hook postrouting priority srcnat; oif eth0 masquerade; }";
         self.add_table("inet own_nat", chain)
     }
 
-    /// Sends one datagram from an address that is not this place's, as CAP_NET_RAW allows.
+    /// Sends one datagram with a forged source, as a pod with CAP_NET_RAW can.
     pub fn send_forged(self, source: IpAddr, to: SocketAddr) -> Result<()> {
         let open = || Socket::new(Domain::for_address(to), Type::DGRAM, None);
         let socket = self.within(open)??;
@@ -96,21 +97,21 @@ impl Place {
         Ok(socket.send_to(b"forged", &to.into()).map(drop)?)
     }
 
-    /// Adds an nftables table, such as `inet firewall`, for as long as the result lives.
-    pub fn add_table(self, table: &str, chains: &str) -> Change {
+    /// Adds an nftables table, such as `inet firewall`, until the result is dropped.
+    pub fn add_table(self, table: &str, chains: &str) -> TemporaryChange {
         let script = format!("table {table} {{\n{chains}\n}}");
         self.command("nft").args(["-f", "-"]).feed(&script).expect("nft takes the table");
-        Change { place: self, program: "nft", undo: format!("delete table {table}") }
+        TemporaryChange { netns: self, program: "nft", undo: format!("delete table {table}") }
     }
 
     /// Runs one `ip` command, and another when the result is dropped.
-    pub fn change(self, command: &str, undo: &str) -> Change {
+    pub fn change(self, command: &str, undo: &str) -> TemporaryChange {
         self.ip(command);
-        Change { place: self, program: "ip", undo: undo.into() }
+        TemporaryChange { netns: self, program: "ip", undo: undo.into() }
     }
 }
 
-impl Display for Place {
+impl Display for Netns {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host(host) => host.fmt(formatter),
@@ -119,74 +120,24 @@ impl Display for Place {
     }
 }
 
-/// The switch drops the frames between two hosts, and no others, for as long as the result lives.
-pub fn partition(one: Host, other: Host) -> Change {
+/// Makes the switch drop the frames between two hosts, until the result is dropped.
+pub fn partition(one: Host, other: Host) -> TemporaryChange {
     let rule = format!("iifname {{ {one}, {other} }} oifname {{ {one}, {other} }} drop");
     let chain = format!("chain drops {{ type filter hook forward priority 0; {rule}; }}");
-    Place::from(Host::Switch).add_table("bridge partition", &chain)
+    Netns::from(Host::Switch).add_table("bridge partition", &chain)
 }
 
+/// A change to a network namespace, which is undone on drop.
 #[must_use = "dropping it undoes it"]
-pub struct Change {
-    place: Place,
+pub struct TemporaryChange {
+    netns: Netns,
     program: &'static str,
     undo: String,
 }
 
-impl Drop for Change {
+impl Drop for TemporaryChange {
     fn drop(&mut self) {
-        // It fails if the pod has gone, and the change with it.
-        self.place.command(self.program).args(self.undo.split(' ')).read().ok();
-    }
-}
-
-/// A machine on a private network behind a pod: a VPC's member, or a virtual machine.
-pub struct Guest(Child);
-
-impl Guest {
-    /// Every guest has the same addresses, as tenants' private networks overlap.
-    pub const ADDRESSES: [&str; 2] = ["10.0.2.2", "fd00:2::2"];
-    const GATEWAYS: [&str; 2] = ["10.0.2.1", "fd00:2::1"];
-
-    pub fn behind(pod: &RunningPod) -> Self {
-        // The limit only matters if the test is killed.
-        let child = command("unshare").args(["--net", "sleep", "3600"]).spawn();
-        let guest = Self(child.expect("unshare starts"));
-        let name = format!("/proc/{}/comm", guest.0.id());
-        wait_until("the guest has a network", || Ok(fs::read_to_string(&name)? == "sleep\n"))
-            .expect("the guest starts");
-        guest.place().ip("link set lo up");
-        guest.plug_into(pod);
-        guest
-    }
-
-    /// Moves the guest's cable to this pod's `net1`. Its addresses and connections stay.
-    pub fn plug_into(&self, pod: &RunningPod) {
-        self.place().command("ip").args(["link", "delete", "eth0"]).read().ok();
-        // Multus may have made one.
-        Place::from(pod).command("ip").args(["link", "delete", "net1"]).read().ok();
-        let pod = Place::from(pod);
-        pod.ip(&format!("link add net1 type veth peer name eth0 netns {}", self.0.id()));
-        for (place, link, [v4, v6]) in
-            [(pod, "net1", Self::GATEWAYS), (self.place(), "eth0", Self::ADDRESSES)]
-        {
-            place.sysctl(&[&format!("net.ipv6.conf.{link}.accept_dad=0")]);
-            place.ip(&format!(
-                "address add {v4}/24 dev {link}\naddress add {v6}/64 dev {link} nodad\n\
-                 link set {link} up mtu 1400"
-            ));
-        }
-        self.place()
-            .ip(&Self::GATEWAYS.map(|via| format!("route add default via {via}\n")).concat());
-    }
-
-    pub fn place(&self) -> Place {
-        Place::Process(self.0.id())
-    }
-}
-
-impl Drop for Guest {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).ok();
+        // Undoing fails if the pod has gone, but then the change has gone too.
+        self.netns.command(self.program).args(self.undo.split(' ')).read().ok();
     }
 }

@@ -1,5 +1,5 @@
-//! Where an identity could be lost on its way to the wire. `cargo xtask test` runs these in a lab
-//! for each CNI.
+//! The paths on which a pod's packets could lose their identity on the way to the wire. `cargo
+//! xtask test` runs these scenarios in a lab for each CNI.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -9,8 +9,8 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use lodestone_api::condition::READY;
 use lodestone_tests::manifest::{Manifest, TOOLBOX_HTTP, UDP_ECHO, service};
 use lodestone_tests::{
-    Attached, Capture, Change, Class, Estate, Family, Foreign, Host, Namespace, Place, Probe,
-    RunningPod, Scenario, Server, eventually,
+    Attached, Capture, Class, Family, ForeignProgram, Host, Namespace, Netns, Probe, RunningPod,
+    Scenario, Server, TemporaryChange, Workloads, eventually,
 };
 use serde_json::{Value, json};
 use xtask::process::Run;
@@ -24,13 +24,13 @@ const PODS: Host = Host::Node(2);
 #[tokio::test]
 async fn an_identity_holds_behind_a_cluster_ip_and_another_program_and_spares_direct_calls() {
     let scenario = Scenario::shared().await;
-    let estate = Estate::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
-    let Estate { whole, caller, server, .. } = &estate;
+    let workloads = Workloads::on(PODS, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let Workloads { one_to_one, egress, server, .. } = &workloads;
     let (cluster_ips, capture) = (in_front_of(&scenario, server).await, server.capture());
 
-    for Attached { pod, addresses } in [whole, caller] {
+    for Attached { pod, addresses } in [one_to_one, egress] {
         for (&cluster_ip, address) in cluster_ips.iter().zip(addresses) {
-            // From the pod's own cgroup, as a CNI may serve ClusterIPs at the socket.
+            // Connect from the pod's own cgroup, because a CNI may translate ClusterIPs there.
             let to = [cluster_ip.to_string(), server.at(Family::V4).port().to_string()];
             let call = async || {
                 let words = ["exec", &pod.name, "--", "nc", "-w1", &to[0], &to[1]];
@@ -41,24 +41,25 @@ async fn an_identity_holds_behind_a_cluster_ip_and_another_program_and_spares_di
         answers_at_its_own_address(pod).await;
     }
 
-    let links = [whole, caller].map(|one| link_of(&one.pod));
-    let go_first = |link: &String| PODS.within(|| Foreign::tc_first(link, TcAttachType::Ingress));
+    let links = [one_to_one, egress].map(|one| link_of(&one.pod));
+    let go_first =
+        |link: &String| PODS.within(|| ForeignProgram::tc_first(link, TcAttachType::Ingress));
     let _programs = links.each_ref().map(|link| go_first(link).unwrap());
     for has_been_noticed in [false, true] {
         if has_been_noticed {
-            let message = until_reason(&scenario, "caller", READY, "NodeProblem").await;
+            let message = until_reason(&scenario, "egress", READY, "NodeProblem").await;
             assert!(message.contains("Ours is first again"), "{message}");
         }
-        for one in [whole, caller] {
+        for one in [one_to_one, egress] {
             Probe::from(&one.pod).leaves_as(&one.addresses, server).await.unwrap();
         }
     }
-    let mut claimed = [&whole.addresses[..], &caller.addresses].concat();
+    let mut claimed = [&one_to_one.addresses[..], &egress.addresses].concat();
     claimed.sort();
     assert_eq!(capture.sources(), claimed);
 }
 
-/// A Service with no selector, whose endpoint is `server`. Returns its ClusterIPs.
+/// Creates a Service with no selector, whose endpoint is `server`, and returns its ClusterIPs.
 async fn in_front_of(namespace: &Namespace, server: &Server) -> Vec<IpAddr> {
     let ports = json!([{"port": server.at(Family::V4).port()}]);
     for (family, kind) in Family::BOTH.into_iter().zip(["IPv4", "IPv6"]) {
@@ -85,14 +86,14 @@ async fn answers_at_its_own_address(pod: &RunningPod) {
     }
 }
 
-fn route(on: Host, to: IpAddr, how: &str) -> Change {
-    Place::from(on).change(&format!("route add {to} {how}"), &format!("route delete {to}"))
+fn route(on: Host, to: IpAddr, how: &str) -> TemporaryChange {
+    Netns::from(on).change(&format!("route add {to} {how}"), &format!("route delete {to}"))
 }
 
 /// The name of the node's end of the pod's veth.
 fn link_of(pod: &RunningPod) -> String {
-    let links = |place: Place| -> Vec<Value> {
-        serde_json::from_str(&place.command("ip").args(["-json", "link"]).read().unwrap()).unwrap()
+    let links = |netns: Netns| -> Vec<Value> {
+        serde_json::from_str(&netns.command("ip").args(["-json", "link"]).read().unwrap()).unwrap()
     };
     let inner = links(pod.into()).into_iter().find(|link| link["ifname"] == "eth0").unwrap();
     let mut outer = links(pod.node.into()).into_iter();
@@ -104,13 +105,13 @@ fn link_of(pod: &RunningPod) -> String {
 async fn a_route_out_of_a_second_link_shows_nothing_and_the_claim_says_why() {
     const NODE: Host = Host::Node(3);
     let scenario = Scenario::shared().await;
-    let estate = Estate::on(NODE, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
-    let Estate { whole, caller, server, .. } = &estate;
+    let workloads = Workloads::on(NODE, &scenario, &Class::on(&scenario, &[HOLDER]).await).await;
+    let Workloads { one_to_one, egress, server, .. } = &workloads;
 
     let cable = format!("link add second up type veth peer second netns {}", Host::Router.netns());
-    let _cable = Place::from(NODE).change(&cable, "link delete second");
+    let _cable = Netns::from(NODE).change(&cable, "link delete second");
     for (host, number) in [(Host::Router, 1), (NODE, 2)] {
-        Place::from(host).ip(&format!(
+        Netns::from(host).ip(&format!(
             "link set second up
              address add 192.0.2.{number}/24 dev second
              address add 2001:db8:2::{number}/64 dev second nodad"
@@ -122,20 +123,20 @@ async fn a_route_out_of_a_second_link_shows_nothing_and_the_claim_says_why() {
         .collect();
     let capture = Capture::start(Host::Client, &server.filter());
 
-    let (before, pod) = (drops(NODE, "unhooked_link").await, Probe::from(&caller.pod).impatient());
-    let calls = Family::BOTH.map(|family| pod.call(server.at(family)));
+    let (before, pod) = (drops(NODE, "unhooked_link").await, Probe::from(&egress.pod).impatient());
+    let calls = Family::BOTH.map(|family| pod.connect_to_server(server.at(family)));
     assert!(futures::future::join_all(calls).await.iter().all(Result::is_err));
-    let message = until_reason(&scenario, "caller", READY, "NodeProblem").await;
+    let message = until_reason(&scenario, "egress", READY, "NodeProblem").await;
     assert!(message.contains("unhooked_link. List that network"), "{message}");
     assert!(drops(NODE, "unhooked_link").await >= before + 2.0);
     assert!(
-        scenario.get::<lodestone_api::PublicIPClaim>("whole").await.is(READY),
+        scenario.get::<lodestone_api::PublicIPClaim>("one-to-one").await.is(READY),
         "another's claim"
     );
     assert_eq!(capture.sources(), [] as [IpAddr; 0]);
 
     drop(routes);
-    for one in [whole, caller] {
+    for one in [one_to_one, egress] {
         Probe::from(&one.pod).leaves_as(&one.addresses, server).await.unwrap();
     }
 }
