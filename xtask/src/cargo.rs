@@ -28,8 +28,8 @@ impl Profile {
 pub fn command(subcommand: &str) -> Command {
     let mut cargo = process::command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(workspace::root()).arg(subcommand);
-    // `cargo run` describes xtask in these. Build scripts that watch them, as ring's does, would
-    // run again whenever a build by hand and one from here take turns.
+    // `cargo run` sets these variables to describe xtask. Build scripts that watch them, such as
+    // ring's, would rerun whenever builds by hand and by xtask alternate.
     for (name, _) in env::vars_os() {
         let describes_xtask = |prefix| name.to_string_lossy().starts_with(prefix);
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].into_iter().any(describes_xtask) {
@@ -49,13 +49,13 @@ pub struct Build {
 #[derive(Deserialize)]
 struct Artifact {
     manifest_path: PathBuf,
-    target: Target,
+    target: ArtifactTarget,
     profile: ArtifactProfile,
     executable: PathBuf,
 }
 
 #[derive(Deserialize)]
-struct Target {
+struct ArtifactTarget {
     name: String,
 }
 
@@ -73,18 +73,18 @@ impl Build {
         Self::run(profile, names.iter().map(|name| format!("--bin={name}")))
     }
 
-    /// These test suites, and the agent that they run.
+    /// Builds these test suites, and the agent that they run.
     pub fn suites(names: &[&str]) -> Result<Self> {
         let suites = names.iter().map(|name| format!("--test={name}"));
         Self::run(Profile::Debug, suites.chain(["--bin=lodestone-agent".into()]))
     }
 
-    /// Every binary and every test.
+    /// Builds every binary and every test.
     pub fn everything() -> Result<Self> {
         Self::run(Profile::Debug, ["--all-targets".to_owned()])
     }
 
-    /// The binary of the package `name`, linked so that it needs none of a machine's libraries.
+    /// Builds the binary of the package `name`, statically linked.
     pub fn static_binary(profile: Profile, name: &str) -> Result<Self> {
         let args = ["--package", name, "--bin", name, "--", "-Ctarget-feature=+crt-static"];
         Self::with("rustc", profile, args.map(String::from))

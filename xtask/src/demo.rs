@@ -39,7 +39,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// All that the story needs of a cluster: how to run kubectl, and how to run a command outside it.
+/// The demo's view of a cluster: how to run kubectl, and how to run a command outside it.
 pub struct Demo {
     kubectl: Vec<OsString>,
     on_client: Vec<OsString>,
@@ -93,7 +93,7 @@ impl Demo {
         self.kubectl(&["publicip", "list"])?;
 
         say("Call a server beyond the router. It sees that address, and not the node's.");
-        // It ends with the lab.
+        // The server is killed when the lab is removed.
         let mut server = start(&self.on_client).arg(toolbox).stdout(Stdio::piped()).spawn()?;
         let mut started = BufReader::new(server.stdout.take().context("the server has no output")?);
         ensure!(started.read_line(&mut String::new())? > 0, "the server did not start");
@@ -158,7 +158,7 @@ impl Demo {
 
     fn expect_silence(&self, address: IpAddr) -> Result<()> {
         let curl = curl(address, 2);
-        // The claim may say that it is detached a moment before the last node has heard.
+        // Retry, because the claim may say that it is detached before the last node has heard.
         wait_until(&format!("{address} is silent"), || {
             let output = start(&self.on_client).args(&curl).output()?;
             let silent = output.status.code().is_some_and(|code| NO_ANSWER.contains(&code));
@@ -177,7 +177,7 @@ fn start(words: &[OsString]) -> Command {
     env
 }
 
-/// Shows the command, and returns it.
+/// Prints a curl command for `address`, and returns its words.
 fn curl(address: IpAddr, seconds: u8) -> [String; 5] {
     let url = match address {
         IpAddr::V4(address) => format!("http://{address}"),
@@ -189,7 +189,7 @@ fn curl(address: IpAddr, seconds: u8) -> [String; 5] {
 }
 
 fn say(text: &str) {
-    // Gives a person time to read what came before.
+    // The pause gives a person time to read what came before.
     if io::stdout().is_terminal() {
         thread::sleep(Duration::from_secs(2));
     }

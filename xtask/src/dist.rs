@@ -39,7 +39,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// The chart with its default values, after the namespace that Helm would have created.
+/// Renders the chart with its default values, after the namespace that Helm would have created.
 pub fn manifests() -> Result<String> {
     let rendered = render("--no-hooks")?;
     Ok(format!(
@@ -54,7 +54,7 @@ metadata:
     ))
 }
 
-/// What Helm would run after an uninstall.
+/// Renders the clean-up that Helm would run after an uninstall.
 pub fn cleanup_manifests() -> Result<String> {
     render("--show-only=templates/uninstall.yaml")
 }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::cache::{cache_dir, install_once};
 use crate::process::{Run, as_root, command};
-use crate::setup::{cache_dir, install_once};
 use crate::{progress, workspace};
 
-/// The oldest that Lodestone supports, and the first long-term one with TC links.
+/// The kernels under test: the oldest that Lodestone supports, and the first long-term one with
+/// tcx.
 pub const SERIES: [&str; 2] = ["6.1", "6.12"];
 const PASSED: &str = "The guest's commands passed.";
 const TIME_LIMIT: &str = "30m";
@@ -21,7 +22,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Debian drops superseded builds, so this is the series' latest when it is first fetched.
+    /// Downloads a kernel, once. Debian drops superseded builds, so the series' latest is taken.
     pub fn fetch(series: &str) -> Result<Self> {
         let dir = install_once(&cache_dir()?, "kernel", series, |dir| {
             let package = latest_package(series).or_else(|_| {
@@ -51,7 +52,7 @@ impl Kernel {
         let line = |words: &Vec<String>| {
             format!("{environment} {}\n", Vec::from_iter(words.iter().map(quote)).join(" "))
         };
-        let archive = self.first_files(&commands.iter().map(line).collect::<String>())?;
+        let archive = self.write_initrd(&commands.iter().map(line).collect::<String>())?;
 
         let mut qemu = command("timeout");
         qemu.args(["--foreground", TIME_LIMIT, "qemu-system-x86_64", "-accel", "tcg", "-m", "2G"]);
@@ -69,7 +70,7 @@ impl Kernel {
         ]);
         qemu.arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap");
         qemu.arg("-kernel").arg(self.dir.join(format!("boot/vmlinuz-{}", self.release)));
-        // Emulation is slow enough without defences that protect nothing here.
+        // CPU mitigations and zeroing of memory would only slow the emulation down.
         qemu.arg("-initrd")
             .arg(archive)
             .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0"]);
@@ -79,7 +80,7 @@ impl Kernel {
     }
 
     /// Writes the initial RAM disk.
-    fn first_files(&self, commands: &str) -> Result<PathBuf> {
+    fn write_initrd(&self, commands: &str) -> Result<PathBuf> {
         let root = workspace::root().join("target/guests").join(&self.release);
         workspace::remove_dir(&root)?;
         let busybox = workspace::find_program("busybox").context("install busybox")?;

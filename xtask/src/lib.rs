@@ -2,9 +2,12 @@
 //!
 //! Set-up and builds run as the user. [`lab`] needs root, and only reads what they left in `target/`.
 
+mod apt;
+mod cache;
 pub mod cargo;
 pub mod check;
 pub mod demo;
+mod digest;
 pub mod dist;
 pub mod guest;
 pub mod image;

@@ -6,16 +6,16 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::cargo::Build;
-use crate::setup;
+use crate::workspace;
 
 pub const NAME: &str = "kubectl-publicip";
 pub const COMPLETER: &str = "kubectl_complete-publicip";
 
 pub fn install(build: &Build, dir: &Path) -> Result<()> {
-    // The old one may be running, and then cannot be written to.
+    // Replace the plugin by a rename, because a running executable cannot be written to.
     let new = dir.join(".new");
     fs::create_dir_all(dir)?;
     fs::copy(build.binary(NAME)?, &new)?;
     fs::rename(new, dir.join(NAME))?;
-    setup::link(Path::new(NAME), &dir.join(COMPLETER))
+    workspace::link(Path::new(NAME), &dir.join(COMPLETER))
 }

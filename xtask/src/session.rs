@@ -10,14 +10,14 @@ use anyhow::{Context, Result};
 use crate::lab::{CNI_DIR_VARIABLE, Lab};
 use crate::process::{Run, as_root, unwind_on_interrupt};
 
-/// This program's path as it was when first asked for, which must be before any build: a build
-/// may replace the file, and the kernel then reports a deleted one.
+/// Returns this program's path, which is cached. The first call must come before any build, because
+/// a build may replace the file, and the kernel then reports a deleted one.
 pub fn xtask_path() -> Result<&'static PathBuf> {
     static PATH: OnceLock<Option<PathBuf>> = OnceLock::new();
     PATH.get_or_init(|| env::current_exe().ok()).as_ref().context("cannot find xtask's own path")
 }
 
-/// `xtask lab`, as root, with set-up and builds taken as done.
+/// Returns the command `xtask lab`, run as root and told to skip set-up and builds.
 pub fn lab_command() -> Result<Command> {
     let mut command = as_root("env");
     // sudo drops the user's variables.
@@ -26,11 +26,12 @@ pub fn lab_command() -> Result<Command> {
     Ok(command)
 }
 
-/// The right to run labs. Dropping it removes the one that is left, also after an error or Ctrl-C.
+/// A guard that removes any lab when it is dropped, also after an error or Ctrl-C.
 pub struct Session(());
 
 impl Session {
-    /// Fails if a lab is running, since that one is someone else's to remove.
+    /// Begins a session. Fails if a lab is running, because the guard would remove someone else's
+    /// lab.
     pub fn begin() -> Result<Self> {
         Lab::ensure_none_is_running()?;
         unwind_on_interrupt()?;
@@ -47,7 +48,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        // Not through `Run`, which refuses to start anything after an interrupt.
+        // This bypasses `Run`, which refuses to start anything after an interrupt.
         let status = lab_command().and_then(|mut lab| Ok(lab.arg("down").status()?));
         if !status.is_ok_and(|status| status.success()) {
             eprintln!("warning: the lab was not removed: run `cargo xtask lab down`");

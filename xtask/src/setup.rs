@@ -1,15 +1,15 @@
 //! Installs what the builds and the lab need. It does nothing when all is in place.
 
+use std::env;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{Run, as_root, command, is_root};
-use crate::workspace::{self, find_program};
-use crate::{cargo, progress};
+use crate::cache::{cache_dir, install_once};
+use crate::process::{Run, command, is_root};
+use crate::workspace::{self, find_program, link};
+use crate::{apt, cargo, progress};
 
 /// Packages from conda-forge that share a prefix in the cache.
 struct Environment {
@@ -32,7 +32,7 @@ const CLUSTER: Environment = Environment {
     flags: &[],
 };
 
-/// Only the tests need these.
+/// The tools that only the tests need.
 const CHECKS: Environment = Environment {
     name: "checks",
     packages: &["actionlint=1.7.12", "flask", "flask-cors", "lua=5.5.0", "moto=5.1.22"],
@@ -53,45 +53,6 @@ const LLVM: Environment = Environment { name: "llvm", packages: &["llvmdev=22.1.
 const BPF_LINKER_VERSION: &str = "0.13.0";
 const BPF_LINKER_FEATURE: &str = "llvm-22";
 
-/// Programs that come from the distribution, each with its Debian package.
-const SYSTEM_PROGRAMS: &[(&str, &str)] = &[
-    ("bird", "bird2"),
-    ("busybox", "busybox-static"),
-    ("conntrack", "conntrack"),
-    ("containerd", "containerd"),
-    ("curl", "curl"),
-    ("depmod", "kmod"),
-    ("ethtool", "ethtool"),
-    ("gobgpd", "gobgpd"),
-    ("ip", "iproute2"),
-    ("iperf3", "iperf3"),
-    ("iptables", "iptables"),
-    ("ipvsadm", "ipvsadm"),
-    ("keepalived", "keepalived"),
-    ("nft", "nftables"),
-    ("nsenter", "util-linux"),
-    ("openssl", "openssl"),
-    ("promtool", "prometheus"),
-    ("qemu-system-x86_64", "qemu-system-x86"),
-    ("runc", "runc"),
-    ("sysctl", "procps"),
-    ("tcpdump", "tcpdump"),
-    ("vtysh", "frr"),
-    ("xz", "xz-utils"),
-];
-
-/// The services that those packages bring, by package. The lab runs its own copies.
-const SERVICES: [(&str, &str); 5] = [
-    ("bird2", "bird"),
-    ("frr", "frr"),
-    ("gobgpd", "gobgpd"),
-    ("keepalived", "keepalived"),
-    ("prometheus", "prometheus"),
-];
-
-/// Debian's packages ask this script before they start a service.
-const SERVICE_POLICY: &str = "/usr/sbin/policy-rc.d";
-
 pub fn run() -> Result<()> {
     install(false)
 }
@@ -107,82 +68,20 @@ fn install(for_tests: bool) -> Result<()> {
     );
     let cache = cache_dir()?;
     fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
-    // Several checkouts share the cache.
+    // The lock is needed because several checkouts share the cache.
     let lock = File::create(cache.join("lock"))?;
     lock.lock()?;
 
-    install_system_programs()?;
+    apt::install_system_programs()?;
     let tools = workspace::tools();
     link(&CLUSTER.install(&cache)?, &tools.join("cluster"))?;
     if for_tests {
         link(&CHECKS.install(&cache)?, &tools.join("checks"))?;
     }
-    // `cargo install` builds in a checkout of its own, and finds the second.
+    // `cargo install` builds in a checkout of its own, and finds the tools in the cache.
     for tools in [tools, cache.join("tools")] {
         link(&EBPF_RUST.install(&cache)?, &tools.join("ebpf-rust"))?;
         link(&install_bpf_linker(&cache)?, &tools.join("bin/bpf-linker"))?;
-    }
-    Ok(())
-}
-
-pub(crate) fn cache_dir() -> Result<PathBuf> {
-    let configured = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let base = configured
-        .filter(|dir| dir.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("set HOME or XDG_CACHE_HOME: tools are cached there")?;
-    Ok(base.join("lodestone"))
-}
-
-fn install_system_programs() -> Result<()> {
-    let missing = SYSTEM_PROGRAMS.iter().filter(|(program, _)| find_program(program).is_none());
-    let (programs, packages): (Vec<&str>, Vec<&str>) = missing.copied().unzip();
-    if programs.is_empty() {
-        return Ok(());
-    }
-    ensure!(
-        find_program("apt-get").is_some(),
-        "install these programs with your package manager: {}",
-        programs.join(", ")
-    );
-    progress::step(format_args!("Installing with apt: {}", packages.join(", ")));
-    let apt = || {
-        let mut apt = as_root("env");
-        apt.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=300"]);
-        apt
-    };
-    // One unreachable source fails the update, though the others may have all that we need.
-    if let Err(error) = apt().arg("update").read() {
-        eprintln!("warning: {error:#}");
-    }
-    let mut install = apt();
-    install.args(["install", "--yes", "--no-install-recommends"]).args(&packages);
-    let services = SERVICES.iter().filter(|(package, _)| packages.contains(package));
-    without_services(services.map(|(_, service)| *service), || install.read().map(drop))
-}
-
-/// Keeps `install` from starting any service, and leaves these disabled.
-fn without_services<'a>(
-    services: impl Iterator<Item = &'a str>,
-    install: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    // A machine that has a policy keeps it.
-    let needs_policy = !Path::new(SERVICE_POLICY).exists();
-    if needs_policy {
-        let mut write = as_root("install");
-        write.args(["--mode=755", "/dev/stdin", SERVICE_POLICY]).feed("#!/bin/sh\nexit 101\n")?;
-    }
-    let installed = install();
-    if needs_policy {
-        as_root("rm").arg(SERVICE_POLICY).read()?;
-    }
-    installed?;
-    for service in services {
-        if find_program("systemctl").is_some() {
-            as_root("systemctl").args(["disable", service]).read()?;
-        } else if Path::new("/etc/init.d").join(service).exists() {
-            as_root("update-rc.d").args([service, "disable"]).read()?;
-        }
     }
     Ok(())
 }
@@ -235,58 +134,4 @@ fn install_bpf_linker(cache: &Path) -> Result<PathBuf> {
             .map(drop)
     })?;
     Ok(root.join("bin/bpf-linker"))
-}
-
-/// Fills a directory of the cache unless a run has finished doing so. Each recipe has its own
-/// directory, so checkouts with different pins do not disturb each other.
-pub(crate) fn install_once(
-    cache: &Path,
-    name: &str,
-    recipe: &str,
-    install: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
-    let dir = cache.join(format!("{name}-{}", &crate::image::sha256(recipe.as_bytes())[..8]));
-    let finished = dir.join(".installed");
-    if !finished.exists() {
-        workspace::remove_dir(&dir)?;
-        install(&dir)?;
-        workspace::write(&finished, recipe)?;
-    }
-    Ok(dir)
-}
-
-/// Leaves a correct link alone, because touching it would rebuild the eBPF programs.
-pub(crate) fn link(target: &Path, link: &Path) -> Result<()> {
-    if fs::read_link(link).is_ok_and(|current| current == target) {
-        return Ok(());
-    }
-    fs::create_dir_all(link.parent().context("a link has a directory")?)?;
-    match fs::remove_file(link) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => symlink(target, link),
-    }
-    .with_context(|| format!("cannot create the link {}", link.display()))
-}
-
-#[cfg(test)]
-mod tests {
-    use anyhow::bail;
-
-    use super::*;
-
-    #[test]
-    fn an_install_is_repeated_only_if_it_failed_or_its_recipe_changed() {
-        let cache = env::temp_dir().join(format!("lodestone-setup-{}", std::process::id()));
-        let fail = |dir: &Path| {
-            workspace::write(&dir.join("half"), "")?;
-            bail!("the download broke off")
-        };
-        assert!(install_once(&cache, "tool", "1.0", fail).is_err());
-
-        let dir = install_once(&cache, "tool", "1.0", |_| Ok(())).unwrap();
-        assert!(!dir.join("half").exists());
-        assert_eq!(install_once(&cache, "tool", "1.0", fail).unwrap(), dir);
-        assert!(install_once(&cache, "tool", "2.0", fail).is_err());
-        workspace::remove_dir(&cache).unwrap();
-    }
 }

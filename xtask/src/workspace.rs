@@ -1,6 +1,7 @@
-//! Where things are in the repository.
+//! Where things are in the repository, and helpers for files.
 
 use std::ffi::OsString;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -16,12 +17,13 @@ pub fn chart() -> PathBuf {
     root().join("deploy/chart")
 }
 
-/// Links to what set-up installed, so that builds and root find it without knowing the user's cache.
+/// The directory of links to the installed tools, by which builds and root find them without
+/// knowing the user's cache.
 pub fn tools() -> PathBuf {
     root().join("target/tools")
 }
 
-/// Kubernetes, etcd, Helm and ShellCheck.
+/// The directory with Kubernetes, etcd, Helm and ShellCheck.
 pub fn cluster_tools() -> PathBuf {
     tools().join("cluster/bin")
 }
@@ -31,7 +33,7 @@ pub fn check_tool(name: &str) -> PathBuf {
     tools().join("checks/bin").join(name)
 }
 
-/// Has the kubectl plugin that was built last.
+/// The directory with the kubectl plugin that was built last.
 pub fn plugin_dir() -> PathBuf {
     root().join("target/plugin")
 }
@@ -67,4 +69,28 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
         .map_or(Ok(()), fs::create_dir_all)
         .and_then(|()| fs::write(path, contents))
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Creates a symlink. A correct one is left alone, because touching it would rebuild the eBPF
+/// programs.
+pub fn link(target: &Path, link: &Path) -> Result<()> {
+    if fs::read_link(link).is_ok_and(|current| current == target) {
+        return Ok(());
+    }
+    fs::create_dir_all(link.parent().context("a link has a directory")?)?;
+    match fs::remove_file(link) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => symlink(target, link),
+    }
+    .with_context(|| format!("cannot create the link {}", link.display()))
+}
+
+/// The paths in a directory, or none if it cannot be read.
+pub fn entries(dir: &Path) -> Vec<PathBuf> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+/// The last component of a path, or nothing if it is not UTF-8.
+pub fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }

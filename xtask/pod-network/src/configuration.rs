@@ -1,4 +1,4 @@
-//! The CNI configuration, which tolerates no other beside it, as with Cilium's `cni.exclusive`.
+//! The CNI configuration file. Others are renamed out of the way, as Cilium's `cni.exclusive` does.
 
 use std::convert::Infallible;
 use std::fs;
@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use inotify::{Inotify, WatchMask};
 use serde_json::json;
 
-use crate::Options;
+use crate::DaemonOptions;
 
 const FILE: &str = "05-pod-network.conflist";
 const EXTENSIONS: [&str; 3] = ["conf", "conflist", "json"];
 
-pub fn keep_exclusive(options: &Options) -> Result<Infallible> {
+pub fn keep_exclusive(options: &DaemonOptions) -> Result<Infallible> {
     let (dir, contents) = (&options.conf_dir, contents(options));
     fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
     let mut inotify = Inotify::init()?;
@@ -26,12 +26,12 @@ pub fn keep_exclusive(options: &Options) -> Result<Infallible> {
             fs::write(&new, &contents)?;
             fs::rename(new, dir.join(FILE))?;
         }
-        put_others_aside(dir)?;
+        rename_others(dir)?;
         inotify.read_events_blocking(&mut [0; 4096])?;
     }
 }
 
-fn put_others_aside(dir: &Path) -> Result<()> {
+fn rename_others(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir)? {
         let path = entry?.path();
         let is_read = path.extension().is_some_and(|found| EXTENSIONS.iter().any(|e| found == *e));
@@ -46,7 +46,7 @@ fn put_others_aside(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-fn contents(options: &Options) -> String {
+fn contents(options: &DaemonOptions) -> String {
     let ranges: Vec<_> =
         options.pods.iter().map(|range| json!([{"subnet": range.to_string()}])).collect();
     let plugin = json!({

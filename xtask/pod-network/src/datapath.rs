@@ -17,7 +17,7 @@ use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use ipnet::IpNet;
 
 use self::pod::{Address, Pod};
-use crate::Options;
+use crate::DaemonOptions;
 
 const PINS: &str = "/sys/fs/bpf/pod-network";
 /// Multicast, broadcast and link-local destinations, which no route leads to.
@@ -27,25 +27,25 @@ type Hooks = [(&'static str, TcAttachType); 2];
 const UPLINK: Hooks = [("from_uplink", TcAttachType::Ingress), ("to_uplink", TcAttachType::Egress)];
 const VETH: Hooks = [("from_pod", TcAttachType::Ingress), ("to_pod", TcAttachType::Egress)];
 
-// SAFETY: it is all numbers, with no padding.
+// SAFETY: the struct holds only integers, and has no padding.
 unsafe impl aya::Pod for Pod {}
 
 fn pin(name: &str) -> PathBuf {
     Path::new(PINS).join(name)
 }
 
-/// The map of pods is pinned last, so it says that all the rest is in place.
+/// Whether the programs are loaded. The map of pods is pinned last, so it marks a complete load.
 fn is_loaded() -> bool {
     pin("PODS").exists()
 }
 
-/// Keeps what an earlier daemon has loaded, so that a restart disturbs no pod.
-pub fn load(options: &Options) -> Result<()> {
+/// Loads and pins the programs, unless an earlier daemon has, so that a restart disturbs no pod.
+pub fn load(options: &DaemonOptions) -> Result<()> {
     if is_loaded() {
         return Ok(());
     }
     let uplink = index_of(&options.uplink)?;
-    // A daemon may have been killed half way.
+    // Remove what a daemon left if it was killed half way through loading.
     let _ = fs::remove_dir_all(PINS);
     fs::create_dir_all(pin("links")).with_context(|| format!("cannot create {PINS}"))?;
     let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pod_network.o"));

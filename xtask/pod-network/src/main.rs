@@ -1,7 +1,7 @@
-//! A pod network for tests, which does to Lodestone what Cilium does. It has its own IPAM, ends
-//! every TC chain, routes and masquerades in eBPF, and puts other CNI configurations aside.
+//! A pod network for tests, with the habits of Cilium that matter to Lodestone. It has its own
+//! IPAM, ends every TC chain, routes and masquerades in eBPF, and renames other CNI configurations.
 //!
-//! The one binary is the node's daemon and its CNI plugin. Routes between nodes are the lab's.
+//! One binary is both the node's daemon and its CNI plugin. The lab adds the routes between nodes.
 
 mod configuration;
 mod datapath;
@@ -18,7 +18,7 @@ use ipnet::IpNet;
 
 /// Runs a node's daemon. With CNI_COMMAND set, this is the CNI plugin.
 #[derive(Parser)]
-struct Options {
+struct DaemonOptions {
     /// The link on which pods are masqueraded
     #[arg(long)]
     uplink: String,
@@ -43,7 +43,7 @@ fn main() -> Result<ExitCode> {
     if let Ok(command) = env::var("CNI_COMMAND") {
         return Ok(plugin::run(&command));
     }
-    let options = Options::parse();
+    let options = DaemonOptions::parse();
     datapath::load(&options)?;
     match configuration::keep_exclusive(&options)? {}
 }

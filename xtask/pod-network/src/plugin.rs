@@ -33,7 +33,8 @@ pub fn run(command: &str) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// The result is `ptp`'s, which lists the host's end of the veth and then the pod's, as Cilium's does.
+/// Handles ADD, and returns `ptp`'s result. Like Cilium's, it lists the host's end of the veth and
+/// then the pod's.
 fn add(input: &Value) -> Result<String> {
     let mut pods = Pods::open()?;
     thread::spawn(skip_duplicate_detection).join().expect("it does not panic")?;
@@ -47,8 +48,8 @@ fn add(input: &Value) -> Result<String> {
     Ok(output)
 }
 
-/// `ptp` would wait two seconds for IPv6's duplicate address detection. The calling thread stays
-/// in the pod's network.
+/// Turns off IPv6 duplicate address detection in the pod, which `ptp` would wait two seconds for.
+/// The calling thread stays in the pod's network namespace.
 fn skip_duplicate_detection() -> Result<()> {
     let netns = File::open(env::var("CNI_NETNS")?).context("cannot open CNI_NETNS")?;
     move_into_link_name_space(netns.as_fd(), Some(LinkNameSpaceType::Network))?;

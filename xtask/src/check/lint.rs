@@ -16,7 +16,7 @@ const SHELL_SCRIPTS: [&str; 6] = [
     ".ci/run",
     "deploy/kind/up.sh",
     "xtask/src/guest.sh",
-    "xtask/src/lab/cilium/power_off.sh",
+    "xtask/src/lab/cni/cilium/power_off.sh",
     "xtask/src/lab/host.sh",
     "xtask/src/lab/node.sh",
 ];

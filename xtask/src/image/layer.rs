@@ -12,10 +12,10 @@ use crate::process::command;
 #[derive(Default)]
 pub struct Layer {
     /// Sorted by path, which puts each directory ahead of what it holds.
-    entries: BTreeMap<PathBuf, Entry>,
+    entries: BTreeMap<PathBuf, LayerEntry>,
 }
 
-enum Entry {
+enum LayerEntry {
     Dir { mode: u32 },
     Executable { source: PathBuf },
     Link { target: PathBuf },
@@ -24,11 +24,11 @@ enum Entry {
 impl Layer {
     /// Adds a program, and the loader and shared libraries that it needs.
     pub fn add_program(&mut self, path: impl Into<PathBuf>, source: &Path) -> Result<()> {
-        self.add(path.into(), Entry::Executable { source: source.to_owned() });
+        self.add(path.into(), LayerEntry::Executable { source: source.to_owned() });
         for library in libraries(&ldd(source)?)? {
             self.add(
                 library.trim_start_matches('/').into(),
-                Entry::Executable { source: library.into() },
+                LayerEntry::Executable { source: library.into() },
             );
         }
         Ok(())
@@ -51,23 +51,23 @@ impl Layer {
                 self.add_tree(path.join(entry.file_name()), &entry.path())?;
             }
         } else {
-            self.add(path, Entry::Executable { source: source.to_owned() });
+            self.add(path, LayerEntry::Executable { source: source.to_owned() });
         }
         Ok(())
     }
 
     pub fn add_link(&mut self, path: impl Into<PathBuf>, target: impl Into<PathBuf>) {
-        self.add(path.into(), Entry::Link { target: target.into() });
+        self.add(path.into(), LayerEntry::Link { target: target.into() });
     }
 
     /// Adds a directory that every user may write to.
     pub fn add_scratch_dir(&mut self, path: impl Into<PathBuf>) {
-        self.add(path.into(), Entry::Dir { mode: 0o1777 });
+        self.add(path.into(), LayerEntry::Dir { mode: 0o1777 });
     }
 
-    fn add(&mut self, path: PathBuf, entry: Entry) {
+    fn add(&mut self, path: PathBuf, entry: LayerEntry) {
         for dir in path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()) {
-            self.entries.entry(dir.to_owned()).or_insert(Entry::Dir { mode: 0o755 });
+            self.entries.entry(dir.to_owned()).or_insert(LayerEntry::Dir { mode: 0o755 });
         }
         self.entries.insert(path, entry);
     }
@@ -76,13 +76,13 @@ impl Layer {
         let mut tar = tar::Builder::new(Vec::new());
         for (path, entry) in &self.entries {
             match entry {
-                Entry::Dir { mode } => {
+                LayerEntry::Dir { mode } => {
                     tar.append_data(&mut header(EntryType::Directory, *mode, 0), path, io::empty())
                 }
-                Entry::Link { target } => {
+                LayerEntry::Link { target } => {
                     tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)
                 }
-                Entry::Executable { source } => {
+                LayerEntry::Executable { source } => {
                     let bytes = fs::read(source)
                         .with_context(|| format!("cannot read {}", source.display()))?;
                     let mut header = header(EntryType::Regular, 0o755, bytes.len() as u64);
@@ -104,7 +104,7 @@ fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     header
 }
 
-/// ldd fails for a static program, and then lists nothing.
+/// Returns the output of ldd. Its status is ignored, because it fails for a static program.
 fn ldd(program: &Path) -> Result<String> {
     let output = command("ldd").arg(program).env_remove("LD_LIBRARY_PATH").output();
     Ok(String::from_utf8_lossy(&output.context("cannot run ldd")?.stdout).into_owned())

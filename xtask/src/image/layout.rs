@@ -10,10 +10,12 @@ use oci_spec::image::{
     ImageIndexBuilder, ImageManifestBuilder, MediaType, OciLayoutBuilder, RootFsBuilder,
     SCHEMA_VERSION,
 };
-use sha2::{Digest as _, Sha256};
 
-use super::REGISTRY;
+use crate::digest::sha256;
 use crate::workspace;
+
+/// The name of the lab's registry. `.test` is reserved, so it names nothing outside.
+pub const REGISTRY: &str = "lodestone.test";
 
 /// The name that containerd and Docker give an image when they load its archive.
 const ANNOTATION_IMAGE_NAME: &str = "io.containerd.image.name";
@@ -84,9 +86,4 @@ impl Layout {
         let digest: Digest = format!("sha256:{hash}").parse()?;
         Ok(Descriptor::new(media_type, bytes.len() as u64, digest))
     }
-}
-
-/// A SHA-256 digest in hexadecimal.
-pub fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }

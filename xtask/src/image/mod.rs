@@ -9,20 +9,17 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 pub(crate) use self::layer::Layer;
-pub use self::layout::{Layout, sha256};
+pub use self::layout::{Layout, REGISTRY};
 use crate::cargo::{Build, Profile};
 use crate::process::{Run, command};
 use crate::{plugin, progress, workspace};
 
-/// The name of the lab's registry. `.test` is reserved, so it names nothing outside.
-pub const REGISTRY: &str = "lodestone.test";
-
 const PRODUCT_BINARIES: &[&str] =
     &["lodestone-controller", "lodestone-agent", "lodestone-provisioner"];
-/// The agent copies it to the node.
+/// The CNI plugin, which the agent copies from its image to the node.
 const CNI_PLUGIN: &str = "lodestone-cni";
 const TOOLBOX_BINARY: &str = "lodestone-toolbox";
-/// No image holds it: the lab copies it to its nodes.
+/// The binary of the `ebpf` pod network. It is in no image: the lab copies it to its nodes.
 pub const POD_NETWORK: &str = "lodestone-pod-network";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +28,7 @@ pub enum Image {
     Lodestone,
     /// busybox, and the server that scenarios talk to.
     Toolbox,
-    /// What holds a pod's namespaces open.
+    /// The sandbox image, which holds a pod's namespaces open.
     Pause,
 }
 
@@ -111,7 +108,7 @@ pub fn write(images: &[Image], build: &Build) -> Result<()> {
     Ok(())
 }
 
-/// Any other cluster has a pause image of its own.
+/// Whether the images are for a lab, which alone needs our pause image.
 fn are_for_a_lab(images: &[Image]) -> bool {
     images.contains(&Image::Pause)
 }

@@ -8,14 +8,15 @@ use serde_json::{Value, json};
 
 use super::control_plane::kubectl;
 use super::daemon::Daemon;
-use super::{AGENT, Family, Host, Lab, NAMESPACE, Options, Subnet};
+use super::{AGENT, Family, Host, NAMESPACE, Options, Subnet};
 use crate::process::{Run, wait_until};
 use crate::workspace;
 
 pub const ROUTER_ASN: u32 = 64500;
 pub const NODE_ASN: u32 = 64512;
 
-/// Slow enough for a busy machine. The router goes as fast as 50 ms for a peer that asks.
+/// The nodes' BFD interval, which is slow enough for a busy machine. The router accepts down to 50
+/// ms.
 const BFD_INTERVAL_MILLISECONDS: u32 = 500;
 
 fn socket() -> PathBuf {
@@ -40,7 +41,7 @@ pub(super) fn start(options: &Options) -> Result<()> {
 
 /// Makes the router ask one node for a password, or none.
 pub fn set_password(password: Option<(Host, &str)>) -> Result<()> {
-    configure(Lab::attach()?.options(), password)
+    configure(&Options::of_running_lab()?, password)
 }
 
 /// Lets another speaker connect from this address, until the lab is restored.
@@ -48,7 +49,10 @@ pub fn add_neighbour(name: &str, address: IpAddr) -> Result<()> {
     let more = format!(
         "protocol bgp {name} from nodes {{ neighbor {address} as {NODE_ASN}; bfd off; }}\n"
     );
-    workspace::write(&configuration_file(), configuration(Lab::attach()?.options(), None) + &more)?;
+    workspace::write(
+        &configuration_file(),
+        configuration(&Options::of_running_lab()?, None) + &more,
+    )?;
     birdc("configure").map(drop)
 }
 
@@ -86,7 +90,7 @@ template bgp nodes {{
     )
 }
 
-/// The PublicIPPeer `rackN`, which is node N's.
+/// Returns the PublicIPPeer `rackN`, which selects node N.
 fn peer(rack: u8) -> Value {
     json!({
         "apiVersion": "network.cozystack.io/v1alpha1",

@@ -6,10 +6,10 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::daemon::Daemon;
-use super::{Family, Host, admin_kubeconfig, credentials};
+use super::paths::credential;
+use super::{API_PORT, Family, Host, admin_kubeconfig, credentials};
 use crate::process::{Run, wait_until};
 
-pub const API_PORT: u16 = 6443;
 pub(super) const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:10:96::/112";
 /// The ClusterIP of the `kubernetes` Service.
 pub(super) const API_CLUSTER_IP: &str = "10.96.0.1";
@@ -25,7 +25,8 @@ pub(super) fn kubectl() -> Command {
 
 /// Starts whatever is not running, and waits for the API server.
 pub(super) fn start() -> Result<()> {
-    // The lab does not outlive the machine, and a busy disk would stall every write.
+    // etcd skips fsync: the lab does not outlive the machine, and a busy disk would stall every
+    // write.
     let etcd = launch(
         ETCD,
         [path_flag("data-dir", &Host::Control.dir().join(ETCD)), "--unsafe-no-fsync".into()],
@@ -46,7 +47,7 @@ pub(super) fn start() -> Result<()> {
         "--kube-api-burst=400".into(),
     ];
     let manager = [
-        path_flag("service-account-private-key-file", &credentials::file("service-accounts.key")),
+        path_flag("service-account-private-key-file", &credential("service-accounts.key")),
         path_flag("root-ca-file", &credentials::certificate()),
         path_flag("flex-volume-plugin-dir", &Host::Control.dir().join("volume-plugins")),
     ];
@@ -54,7 +55,7 @@ pub(super) fn start() -> Result<()> {
     launch(SCHEDULER, client).map(drop)
 }
 
-/// Leaves etcd running: no one else can reach it.
+/// Stops all but etcd, which only the API server can reach.
 pub(super) fn stop() -> Result<()> {
     [SCHEDULER, CONTROLLER_MANAGER, API_SERVER]
         .into_iter()
@@ -62,7 +63,7 @@ pub(super) fn stop() -> Result<()> {
 }
 
 fn api_server_flags() -> Vec<String> {
-    let signing_key = credentials::file("service-accounts.key");
+    let signing_key = credential("service-accounts.key");
     vec![
         "--etcd-servers=http://127.0.0.1:2379".into(),
         format!("--advertise-address={}", Host::Control.address(Family::V4)),
@@ -76,8 +77,8 @@ fn api_server_flags() -> Vec<String> {
         "--service-account-issuer=https://kubernetes.default.svc".into(),
         path_flag("service-account-key-file", &signing_key),
         path_flag("service-account-signing-key-file", &signing_key),
-        path_flag("token-auth-file", &credentials::file("tokens.csv")),
-        path_flag("cert-dir", &credentials::file("")),
+        path_flag("token-auth-file", &credential("tokens.csv")),
+        path_flag("cert-dir", &credential("")),
     ]
 }
 

@@ -7,34 +7,21 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
-use super::{API_PORT, Family, Host, Options, state_dir};
+use super::paths::{credential, kubeconfig};
+use super::{API_PORT, Family, Host, Options};
 use crate::process::{Run, command};
 use crate::workspace;
 
-/// A file in the directory that only root can read.
-pub(super) fn file(name: &str) -> PathBuf {
-    state_dir().join("credentials").join(name)
-}
-
-pub(super) fn kubeconfig(client: &str) -> PathBuf {
-    file(&format!("{client}.kubeconfig"))
-}
-
-/// It works from any lab host, and from nowhere else.
-pub fn admin_kubeconfig() -> PathBuf {
-    kubeconfig("admin")
-}
-
-/// The API server writes this, with its own CA, when it first starts.
+/// The API server's certificate, which it writes with its own CA when it first starts.
 pub(super) fn certificate() -> PathBuf {
-    file("apiserver.crt")
+    credential("apiserver.crt")
 }
 
 pub(super) fn create(options: &Options) -> Result<()> {
-    DirBuilder::new().mode(0o700).create(file(""))?;
+    DirBuilder::new().mode(0o700).create(credential(""))?;
     command("openssl")
         .args(["ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out"])
-        .arg(file("service-accounts.key"))
+        .arg(credential("service-accounts.key"))
         .read()?;
 
     let mut tokens = add_client("admin", "admin", "system:masters")?;
@@ -42,7 +29,7 @@ pub(super) fn create(options: &Options) -> Result<()> {
     for node in options.node_hosts() {
         tokens += &add_client(&node.to_string(), &format!("system:node:{node}"), "system:nodes")?;
     }
-    workspace::write(&file("tokens.csv"), tokens)
+    workspace::write(&credential("tokens.csv"), tokens)
 }
 
 /// Writes a client's kubeconfig, and returns its line of the API server's token file.

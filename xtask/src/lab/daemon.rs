@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Host, state_dir};
 use crate::process::wait_until;
-use crate::workspace;
+use crate::workspace::{self, entries};
 
 const TAIL_LINES: usize = 6;
 
@@ -38,7 +38,7 @@ impl Daemon {
         fs::create_dir_all(self.host.dir())?;
         let log = File::options().create(true).append(true).open(self.file("log"))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        // In a group of its own, it is spared the terminal's Ctrl-C.
+        // In a process group of its own, the daemon does not get the terminal's Ctrl-C.
         let mut child = command
             .process_group(0)
             .spawn()
@@ -93,9 +93,7 @@ fn parse_start_time(stat: &str) -> Option<&str> {
 
 /// The last lines of every log on every host.
 pub(super) fn log_tails() -> String {
-    let files_in =
-        |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|file| file.path());
-    let mut logs: Vec<_> = files_in(state_dir()).flat_map(|host| files_in(&host)).collect();
+    let mut logs: Vec<_> = entries(state_dir()).iter().flat_map(|host| entries(host)).collect();
     logs.retain(|file| file.extension().is_some_and(|extension| extension == "log"));
     logs.sort();
     let tails = logs.iter().map(|log| (log, tail(log))).filter(|(_, tail)| !tail.is_empty());

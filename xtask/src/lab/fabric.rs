@@ -27,12 +27,12 @@ pub enum Subnet {
     Client,
     Public,
     Management,
-    /// That of the node with this number.
+    /// The subnet of the node with this number.
     Rack(u8),
 }
 
 impl Fabric {
-    /// That of the lab that is running or starting.
+    /// The fabric of the lab that is running or starting.
     pub fn current() -> Self {
         let recorded = fs::read(Self::file()).unwrap_or_default();
         serde_json::from_slice(&recorded).unwrap_or_default()
@@ -57,9 +57,18 @@ impl Fabric {
     }
 }
 
-impl Subnet {
+impl Host {
+    /// The address by which the cluster knows the host.
+    ///
     /// # Panics
     /// For the switch, which has none.
+    pub fn address(self, family: Family) -> IpAddr {
+        Fabric::current().home_of(self).address(self, family)
+    }
+}
+
+impl Subnet {
+    /// Returns the host's address in this subnet. Panics for the switch, which has none.
     pub fn address(self, host: Host, family: Family) -> IpAddr {
         let prefix = match (self, family) {
             (Self::Client, Family::V4) => "198.51.100.".into(),
@@ -107,6 +116,26 @@ impl Subnet {
             (Self::Rack(rack), Host::Router) => format!("02:00:00:00:04:{rack:02}"),
             (Self::Management, _) => format!("02:00:00:00:03:{:02}", host.number()),
             _ => host.mac(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_have_their_documented_addresses() {
+        for (name, expected) in [
+            ("client", ["198.51.100.2", "2001:db8:100::2"]),
+            ("router", ["203.0.113.1", "2001:db8:113::1"]),
+            ("control", ["203.0.113.2", "2001:db8:113::2"]),
+            ("node3", ["203.0.113.13", "2001:db8:113::13"]),
+        ] {
+            let host: Host = name.parse().unwrap();
+            assert_eq!(host.to_string(), name);
+            let address = |family| Fabric::L2.home_of(host).address(host, family).to_string();
+            assert_eq!(Family::BOTH.map(address), expected);
         }
     }
 }

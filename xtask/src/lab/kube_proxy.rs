@@ -1,22 +1,13 @@
 //! kube-proxy, on each node.
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
 
 use super::control_plane::API_CLUSTER_IP;
 use super::daemon::Daemon;
-use super::{Host, Options, credentials};
+use super::{Host, Options, ProxyMode, paths};
 use crate::process::{Run, wait_until};
 
 const NAME: &str = "kube-proxy";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub enum ProxyMode {
-    #[default]
-    Nftables,
-    Iptables,
-}
 
 pub(super) fn is_running(node: Host) -> bool {
     Daemon::new(node, NAME).is_running()
@@ -29,9 +20,10 @@ pub(super) fn start(node: Host, options: &Options) -> Result<()> {
     let mut command = node.command(NAME);
     command.arg(format!("--proxy-mode={mode:?}").to_lowercase());
     command.args(["--cluster-cidr", &options.cni.cluster_cidrs().join(",")]);
-    // These two would change settings of the whole machine, or need rights that root may lack.
+    // The defaults of these flags would change the whole machine, or need rights that root may
+    // lack.
     command.args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
-    daemon.start(command.arg("--kubeconfig").arg(credentials::kubeconfig(NAME)))?;
+    daemon.start(command.arg("--kubeconfig").arg(paths::kubeconfig(NAME)))?;
 
     wait_until(&format!("kube-proxy has written its rules on {node}"), || {
         daemon.ensure_running().map(|_| has_rules(node, mode))
@@ -55,7 +47,7 @@ pub(super) fn kill(node: Host) -> Result<()> {
 pub(super) fn stop(node: Host, mode: ProxyMode) -> Result<()> {
     ensure!(mode == ProxyMode::Nftables, "kube-proxy's iptables rules share tables with the CNI's");
     kill(node)?;
-    // Adding first makes it no error if the table is gone already.
+    // Adding the table first keeps the deletion from failing if the table is already gone.
     let remove = |family| format!("add table {family} {NAME}\ndelete table {family} {NAME}\n");
     node.nft(&["ip", "ip6"].map(remove).concat())
 }

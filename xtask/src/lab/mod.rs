@@ -7,59 +7,50 @@
 //!
 //! A machine has one lab at a time, and its state is on disk, so any process can [`Lab::attach`].
 //! Everything here needs root, and images that were built beforehand.
+//!
+//! Each row of modules imports only from itself and the rows above it:
+//!
+//! | Modules | Job |
+//! | --- | --- |
+//! | `paths`, `host`, `fabric` | Names and addresses |
+//! | `daemon`, `netns`, `cgroup` | Running processes on hosts |
+//! | `options` | What the user chose |
+//! | `credentials`, `control_plane`, `registry`, `kube_proxy`, `release` | The cluster's parts |
+//! | `bird`, `network`, `cni`, `node` | The router, the wires and the nodes |
+//! | `validation`, `teardown`, and [`Lab`] here | The lab as a whole |
 
 pub mod bird;
 mod cgroup;
-mod cilium;
 mod cni;
-mod cni_agents;
 mod control_plane;
 mod credentials;
 mod daemon;
-mod ebpf_network;
 mod fabric;
 mod host;
 mod kube_proxy;
-mod multus;
+mod netns;
 mod network;
 mod node;
 mod options;
+mod paths;
 mod registry;
 mod release;
-mod supplied;
 mod teardown;
+mod validation;
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
-pub use self::cilium::CiliumMode;
-pub use self::cni::Cni;
-pub use self::control_plane::API_PORT;
-pub use self::credentials::admin_kubeconfig;
 pub use self::fabric::{Fabric, Subnet};
-pub use self::host::{Family, Host};
-pub use self::kube_proxy::ProxyMode;
-pub use self::multus::MultusMode;
-pub use self::node::on_disk;
-pub use self::options::Options;
+pub use self::host::{API_PORT, Family, Host, on_disk};
+pub use self::options::{CNI_DIR_VARIABLE, CiliumMode, Cni, MultusMode, Options, ProxyMode};
+pub use self::paths::{admin_kubeconfig, state_dir};
 pub use self::release::{AGENT, ALL_AT_ONCE, CONTROLLER, NAMESPACE, direct_api_server};
-pub use self::supplied::CNI_DIR_VARIABLE;
 use crate::process::{in_parallel, is_root};
 use crate::{progress, workspace};
-
-/// Where the running lab keeps its state, with each host's logs in a directory of its name.
-pub fn state_dir() -> &'static Path {
-    Path::new("/var/lib/lodestone-lab")
-}
-
-/// Written last, so it also says that the lab came up.
-fn options_file() -> PathBuf {
-    state_dir().join("options.json")
-}
 
 /// The running lab. Dropping this leaves it running.
 #[derive(Clone, Debug)]
@@ -90,10 +81,7 @@ impl Lab {
 
     /// The options of the lab that is running. Reading them does not need root.
     pub fn running_options() -> Result<Options> {
-        ensure!(Host::Control.is_up(), "no lab is running: start one with `cargo xtask lab up`");
-        let options = fs::read(options_file())
-            .context("the lab has not finished starting: wait, or run `cargo xtask lab down`")?;
-        Ok(serde_json::from_slice(&options)?)
+        Options::of_running_lab()
     }
 
     /// Removes the lab, or whatever is left of one.
@@ -131,7 +119,7 @@ impl Lab {
             progress::step("Installing Lodestone from the chart");
             self.install(&[])?;
         }
-        workspace::write(&options_file(), serde_json::to_vec(options)?)
+        workspace::write(&paths::options_file(), serde_json::to_vec(options)?)
     }
 
     fn install(&self, settings: &[&str]) -> Result<()> {
@@ -202,11 +190,11 @@ impl Lab {
             let command = fs::read(format!("/proc/{pid}/cmdline"));
             command.is_ok_and(|command| command.starts_with(b"/lodestone-agent\0run"))
         };
-        let found = teardown::processes_in(&[node.netns_path()]).into_iter().find(is_the_agent);
+        let found = netns::processes_in(&[node.netns_path()]).into_iter().find(is_the_agent);
         found.with_context(|| format!("no agent runs on {node}"))
     }
 
-    /// The kubelet starts another.
+    /// Kills the node's agent, which the kubelet then restarts.
     pub fn kill_agent(&self, node: Host) -> Result<()> {
         daemon::kill(self.agent_process(node)?)
     }
@@ -241,7 +229,7 @@ impl Lab {
         kube_proxy::start(node, &self.options)
     }
 
-    /// Its rules stay, and go on serving.
+    /// Kills kube-proxy on one node. Its rules stay, and keep serving.
     pub fn kill_kube_proxy_on(&self, node: Host) -> Result<()> {
         kube_proxy::kill(node)
     }
@@ -250,8 +238,8 @@ impl Lab {
         self.nodes().any(|node| kube_proxy::has_rules(node, self.options.proxy_mode))
     }
 
-    /// Applies the chart with the lab's own values and these settings (`key=value` or JSON), and waits for
-    /// its pods. Settings from earlier calls do not carry over.
+    /// Applies the chart with the lab's own values and these settings (`key=value` or JSON), and
+    /// waits for its pods. Settings from earlier calls do not carry over.
     pub fn helm_upgrade(&self, settings: &[&str]) -> Result<()> {
         let has_kube_proxy = self.nodes().all(kube_proxy::is_running);
         let own = self.options.set.iter().map(String::as_str);

@@ -19,7 +19,8 @@ const BRIDGE: &str = "up type bridge mcast_snooping 1 mcast_querier 1 \
     mcast_mld_version 2 mcast_igmp_version 3 mcast_hash_max 65536 \
     mcast_query_interval 1000 mcast_query_response_interval 100";
 
-/// Filtering leaves a cut port's carrier and learned addresses as they were, so no one is told.
+/// Cuts are nftables rules, which leave a port's carrier and learned MACs alone, so no host is
+/// told.
 const CUT_FILTER: &str = "
 table bridge lab {
     set cut { type ifname; }
@@ -27,7 +28,7 @@ table bridge lab {
     chain to_host { type filter hook postrouting priority 0; oifname @cut drop; }
 }";
 
-/// A reply that leaves by a node's default route, with a public source, gets no further.
+/// The router drops a packet with a public source that arrives on the management network.
 const MANAGEMENT_FILTER: &str = "
 table inet lab {
     chain sources {
@@ -86,7 +87,7 @@ fn build_racks(options: &Options) -> Result<()> {
     bird::start(options)
 }
 
-/// The router is in every subnet.
+/// Connects `hosts` and the router, which is in every subnet, to the subnet's bridge.
 fn build_subnet(subnet: Subnet, hosts: impl IntoIterator<Item = Host>) -> Result<()> {
     let bridge = subnet.bridge();
     Host::Switch.ip(&format!("link add {bridge} {BRIDGE}"))?;
@@ -133,7 +134,7 @@ pub(super) fn cut(host: Host) -> Result<()> {
 }
 
 pub(super) fn heal(host: Host) -> Result<()> {
-    // Adding first makes it no error to heal a host that is not cut.
+    // Adding the element first keeps the deletion from failing for a host that is not cut off.
     Host::Switch.nft(&format!("add {0}\ndelete {0}", cut_element(host)?))
 }
 

@@ -2,17 +2,16 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::cni::{self, cilium, ebpf};
 use super::control_plane::kubectl;
 use super::daemon::Daemon;
-use super::{
-    Cni, Family, Host, Options, cgroup, cilium, cni, credentials, ebpf_network, registry, teardown,
-};
+use super::{Cni, Family, Host, Options, cgroup, on_disk, paths, registry};
 use crate::image::{Image, REGISTRY};
 use crate::process::{Run, command, wait_until};
 use crate::workspace;
@@ -27,11 +26,6 @@ pub(super) fn mount_points() -> impl Iterator<Item = &'static str> {
     ON_DISK.into_iter().chain(["/var/lib/kubelet", "/lib/modules"])
 }
 
-/// Where this machine sees a path of the node's disk.
-pub fn on_disk(node: Host, path: &str) -> PathBuf {
-    node.dir().join("disk").join(path.trim_start_matches('/'))
-}
-
 /// Creates the Node objects ahead of their kubelets, so that each has the pod range of its number.
 pub(super) fn register(options: &Options) -> Result<()> {
     let nodes = (1..=options.nodes).map(|number| {
@@ -39,7 +33,7 @@ pub(super) fn register(options: &Options) -> Result<()> {
             "apiVersion": "v1",
             "kind": "Node",
             "metadata": {"name": Host::Node(number).to_string()},
-            "spec": {"podCIDRs": Family::BOTH.map(|family| cni::pod_cidr(number, family))},
+            "spec": {"podCIDRs": Family::BOTH.map(|family| cni::reference::pod_cidr(number, family))},
         })
     });
     let nodes: String = nodes.map(|node| node.to_string()).collect();
@@ -65,7 +59,7 @@ fn install_plugins(bin_dir: &Path, cni: Cni) -> Result<()> {
         let plugin = plugin?;
         let installed = bin_dir.join(plugin.file_name());
         if cni == Cni::Multus {
-            // Its daemon looks for plugins from inside its container, where a link leads nowhere.
+            // Multus looks for plugins from inside its container, where a symlink would dangle.
             fs::copy(plugin.path(), installed)?;
         } else {
             symlink(plugin.path(), installed)?;
@@ -77,13 +71,13 @@ fn install_plugins(bin_dir: &Path, cni: Cni) -> Result<()> {
 /// Starts containerd and the kubelet, unless they are running.
 pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
     if options.cni == Cni::Ebpf {
-        ebpf_network::boot(host, options)?;
+        ebpf::boot(host, options)?;
     }
     let mut init = host.command("unshare");
     init.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
     init.args(["bash", "-c", include_str!("node.sh"), "node.sh"]).arg(host.dir());
     init.arg(Family::BOTH.map(|family| host.address(family).to_string()).join(","));
-    init.arg(credentials::kubeconfig(&host.to_string()));
+    init.arg(paths::kubeconfig(&host.to_string()));
     let cgroup = (options.cni == Cni::Cilium).then(|| cgroup::of(host));
     init.arg(cgroup.unwrap_or_default()).args(ON_DISK);
     init_process(host).start(&mut init)
@@ -93,16 +87,16 @@ pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
 pub(super) fn power_off(host: Host, options: &Options) -> Result<()> {
     init_process(host).stop()?;
     host.command("rm").args(["-rf", "/sys/fs/bpf/lodestone"]).read()?;
-    teardown::remove_cgroups(&[host.dir()])?;
+    cgroup::remove_of_containers(&[host.dir()])?;
     if options.cni == Cni::Cilium {
         cgroup::remove(&cgroup::of(host))?;
         cilium::power_off(host)?;
     }
     if options.cni == Cni::Ebpf {
-        ebpf_network::power_off(host)?;
+        ebpf::power_off(host)?;
     }
     workspace::remove_dir(&host.dir().join("containerd-state"))?;
-    // Adding first makes it no error if there is no such table.
+    // Adding the table first keeps the deletion from failing if there is no such table.
     host.nft("add table inet lodestone\ndelete table inet lodestone")?;
     host.command("conntrack").arg("--flush").read().map(drop)
 }
@@ -148,11 +142,6 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// The directory in which containerd has an entry for each container, named by its ID.
-pub(super) fn containers_dir(node_dir: &Path) -> PathBuf {
-    node_dir.join("containerd-state/io.containerd.runtime.v2.task/k8s.io")
-}
-
 fn containerd_config(dir: &Path) -> String {
     let dir = dir.display();
     let sandbox = Image::Pause.reference();
@@ -174,7 +163,7 @@ registry = {{ config_path = "{dir}/registries" }}
     )
 }
 
-/// Departs from the defaults only where a node is not a machine of its own.
+/// The kubelet's configuration, which differs from the defaults only because nodes share a machine.
 fn kubelet_config(dir: &Path) -> Value {
     json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -190,7 +179,7 @@ fn kubelet_config(dir: &Path) -> Value {
         "localStorageCapacityIsolation": false,
         "podLogsDir": dir.join("pods"),
         "volumePluginDir": dir.join("volume-plugins"),
-        // The lab has no DNS and no iptables, and its registry needs no sparing.
+        // The lab has no DNS and no iptables, and its registry needs no rate limit.
         "resolvConf": "",
         "makeIPTablesUtilChains": false,
         "registryPullQPS": 0,

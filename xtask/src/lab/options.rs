@@ -1,17 +1,20 @@
 //! The choices that shape a lab.
 
+use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use clap::Args;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::host::MAX_NODES;
-use super::{
-    CNI_DIR_VARIABLE, CiliumMode, Cni, Fabric, Host, MultusMode, ProxyMode, cilium, multus,
-};
+use super::paths::options_file;
+use super::{Fabric, Host};
 use crate::cargo::Profile;
 use crate::image::Image;
+
+/// The environment variable that names the directory when `--cni-dir` does not.
+pub const CNI_DIR_VARIABLE: &str = "LODESTONE_CNI_DIR";
 
 const DEFAULT_NODES: u8 = 3;
 
@@ -55,6 +58,50 @@ pub struct Options {
     pub bare: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Cni {
+    /// A routed veth for each pod, and routes between nodes, like kind's network
+    #[default]
+    Ptp,
+    /// A bridge on each node, and routes between nodes, like Flannel's host-gw
+    Bridge,
+    /// A bridge on each node, and a VXLAN overlay, like Flannel's default
+    Vxlan,
+    /// Its own IPAM, an overlay, and eBPF host routing and masquerade, like Cilium
+    Ebpf,
+    /// Real Cilium, from `--cni-dir`
+    Cilium,
+    /// Real Multus, from `--cni-dir`, in front of `ptp`
+    Multus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum CiliumMode {
+    /// The chart's defaults: VXLAN, kube-proxy, and masquerade in iptables
+    #[default]
+    Default,
+    /// No kube-proxy, with Services, masquerade and host routing in eBPF
+    Ebpf,
+    /// Routes between the nodes in place of VXLAN
+    Native,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum MultusMode {
+    /// A daemon on each node, which a small plugin calls
+    #[default]
+    Thick,
+    /// One plugin that does all the work
+    Thin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum ProxyMode {
+    #[default]
+    Nftables,
+    Iptables,
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -75,34 +122,12 @@ impl Default for Options {
 }
 
 impl Options {
-    /// These options with what they imply, unless they conflict or the CNI's files are missing.
-    pub fn checked(&self) -> Result<Self> {
-        ensure!(
-            self.cni == Cni::Cilium
-                || (self.cilium_mode == CiliumMode::default() && self.cni_set.is_empty()),
-            "--cilium-mode and --cni-set go with --cni cilium"
-        );
-        ensure!(
-            self.cni == Cni::Multus || self.multus_mode == MultusMode::default(),
-            "--multus-mode goes with --cni multus"
-        );
-        let no_kube_proxy = self.no_kube_proxy || self.cilium_mode == CiliumMode::Ebpf;
-        ensure!(
-            !no_kube_proxy || self.proxy_mode == ProxyMode::default(),
-            "this lab has no kube-proxy, so leave out --proxy-mode"
-        );
-        if self.cni == Cni::Cilium {
-            ensure!(
-                self.fabric == Fabric::L2,
-                "Cilium's pool of addresses overlaps this fabric's subnets: use --fabric l2"
-            );
-            cilium::files(self)?;
-        }
-        if self.cni == Cni::Multus {
-            ensure!(!no_kube_proxy, "Multus needs kube-proxy to reach the API server");
-            multus::files(self)?;
-        }
-        Ok(Self { no_kube_proxy, ..self.clone() })
+    /// Reads the options that the running lab was started with.
+    pub(super) fn of_running_lab() -> Result<Self> {
+        ensure!(Host::Control.is_up(), "no lab is running: start one with `cargo xtask lab up`");
+        let options = fs::read(options_file())
+            .context("the lab has not finished starting: wait, or run `cargo xtask lab down`")?;
+        Ok(serde_json::from_slice(&options)?)
     }
 
     pub fn profile(&self) -> Profile {

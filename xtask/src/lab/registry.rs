@@ -1,6 +1,7 @@
 //! The registry that nodes pull from: static files, served by busybox on `control`.
 //!
-//! Importing images into each node would not do, because the kubelet always pulls one that has no tag.
+//! Importing images into each node is not enough, because the kubelet always pulls an untagged
+//! image.
 
 use std::fs;
 use std::path::PathBuf;
@@ -36,7 +37,8 @@ pub(super) fn start(options: &Options) -> Result<()> {
     Daemon::new(Host::Control, "registry").start(&mut httpd)
 }
 
-/// Publishes an image that only this lab has, and returns its reference. Pods name their command.
+/// Publishes an image that only this lab has, and returns its reference. The image has no default
+/// command.
 pub(super) fn add(name: &str, layer: &Layer) -> Result<String> {
     let (dir, tag) = (Host::Control.dir().join("image"), "supplied");
     let layout = Layout::at(dir.clone());

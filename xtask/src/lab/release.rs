@@ -11,7 +11,7 @@ pub const NAMESPACE: &str = "lodestone-system";
 pub const CONTROLLER: &str = "deployment/lodestone-controller";
 pub const AGENT: &str = "daemonset/lodestone-agent";
 
-/// A setting that saves time where the upgrade itself is not under test.
+/// A setting that replaces all agents at once, to save time where the upgrade is not under test.
 pub const ALL_AT_ONCE: &str = "agent.maxUnavailable=100%";
 
 const DEFAULT_CLASS: &str = "addresses={203.0.113.128/25,2001:db8:113::1:0/112}";
@@ -39,7 +39,7 @@ pub(super) fn apply<'a>(
 
     wait_for_rollout(CONTROLLER)?;
     if !has_kube_proxy {
-        // It only saves time, and fails if an agent's pod is replaced meanwhile.
+        // The refresh only saves time, and may fail if an agent's pod is replaced meanwhile.
         refresh_discovery().ok();
     }
     wait_for_rollout(AGENT)
@@ -58,8 +58,8 @@ fn wait_for_rollout(workload: &str) -> Result<()> {
         .map(drop)
 }
 
-/// Without a ClusterIP, agents find new controller pods only through a mounted ConfigMap. The
-/// kubelet refreshes that about once a minute, or at once when the pod changes.
+/// Annotates the agents' pods so that their mounted ConfigMap is refreshed. Without a ClusterIP,
+/// that is how agents find new controller pods, and the kubelet otherwise takes a minute.
 fn refresh_discovery() -> Result<()> {
     let query = ["get", "configmap/lodestone-discovery", "-ojsonpath={.metadata.resourceVersion}"];
     let version = kubectl().args(["--namespace", NAMESPACE]).args(query).read()?;
@@ -83,7 +83,8 @@ pub(super) fn report() -> String {
         Err(error) => return format!("--- The API server does not answer: {error:#}\n"),
     };
     let mut report = format!("--- Pods in {NAMESPACE}\n{pods}");
-    // A part that cannot be had, such as the previous log of a pod that never crashed, is left out.
+    // A part that cannot be read, such as the previous log of a pod that never crashed, is left
+    // out.
     let mut add = |title: String, args: &[&str]| {
         if let Ok(text) = ask(args) {
             report += &format!("--- {title}\n{text}");

@@ -23,7 +23,7 @@ async fn main() -> io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let udp = UdpSocket::bind(any_address(8081)).await?;
     let tcp = listen(8082)?;
-    // Last, so that an answer on 8080 means that all three ports are open.
+    // HTTP listens last, so that a passed readiness probe means that all three ports are open.
     let http = listen(8080)?;
     println!("{pod} serves HTTP on 8080, UDP echo on 8081 and TCP echo on 8082");
 
@@ -54,7 +54,7 @@ where
             Ok((stream, _)) => drop(tokio::spawn(handle(stream))),
             Err(error) => {
                 eprintln!("cannot accept a connection: {error}");
-                // Out of file descriptors, most likely: let some connections close.
+                // The likely cause is a lack of file descriptors, so let some connections close.
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::Host;
-use super::control_plane::kubectl;
+use crate::lab::Host;
+use crate::lab::control_plane::kubectl;
 use crate::process::{PATIENCE, Run, wait_until};
 
-/// Both Cilium's instructions and Multus's manifests put them here.
+/// The flag for the namespace in which both Cilium and Multus are installed.
 pub(super) const NAMESPACE: &str = "--namespace=kube-system";
 
-pub(super) struct Agents {
+pub struct Agents {
     pub daemon_set: &'static str,
     pub selector: &'static str,
 }
@@ -36,7 +36,7 @@ impl Agents {
         })
     }
 
-    /// The pods and their recent logs. A part that cannot be had is left out.
+    /// Lists the pods and their recent logs, leaving out any part that cannot be read.
     pub fn report(&self) -> String {
         let ask = |args: &[&str]| {
             let mut command = kubectl();

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::control_plane::SERVICE_CIDRS;
-use super::daemon::Daemon;
-use super::{Fabric, Family, Host, Options, cni, on_disk};
+use super::vxlan::{VXLAN_MTU, route_over_vxlan};
 use crate::image;
+use crate::lab::control_plane::SERVICE_CIDRS;
+use crate::lab::daemon::Daemon;
+use crate::lab::{Fabric, Family, Host, Options, on_disk};
 use crate::process::Run;
 
-/// They are apart from the Nodes' `podCIDRs`, as Cilium's pools are.
+/// The pod ranges. Like Cilium's pools, they differ from the Nodes' `podCIDRs`.
 pub(super) const POOLS: [&str; 2] = ["10.128.0.0/16", "fd00:128::/32"];
 
 /// The first address of a node's pod range.
@@ -26,15 +27,15 @@ pub(super) fn install(node: u8, options: &Options) -> Result<()> {
     let (built, installed) = (image::pod_network(options.profile()), binary(Host::Node(node)));
     installed.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::copy(&built, installed).with_context(|| format!("cannot copy {}", built.display()))?;
-    cni::route_over_vxlan(node, (1..=options.nodes).filter(|other| *other != node), pod_network)
+    route_over_vxlan(node, (1..=options.nodes).filter(|other| *other != node), pod_network)
 }
 
 /// Starts the daemon, unless it is running.
-pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
+pub fn boot(host: Host, options: &Options) -> Result<()> {
     let Host::Node(node) = host else { return Ok(()) };
     let mut command = host.command(binary(host));
     command.args(["--uplink", &Fabric::current().home_of(host).link(host)]);
-    command.args(["--mtu", &cni::VXLAN_MTU.to_string()]);
+    command.args(["--mtu", &VXLAN_MTU.to_string()]);
     command.args(["--cluster", &POOLS.join(","), "--cluster", SERVICE_CIDRS]);
     for family in Family::BOTH {
         command.arg(format!("--addresses={}", host.address(family)));
@@ -48,8 +49,8 @@ pub(super) fn boot(host: Host, options: &Options) -> Result<()> {
     daemon(host).start(command.arg("--conf-dir").arg(on_disk(host, "/etc/cni/net.d")))
 }
 
-/// The programs leave their links when their pins go.
-pub(super) fn power_off(host: Host) -> Result<()> {
+/// Stops the daemon, and detaches the programs by removing their pins.
+pub fn power_off(host: Host) -> Result<()> {
     daemon(host).stop()?;
     host.command("rm").args(["-rf", "/sys/fs/bpf/pod-network"]).read().map(drop)
 }

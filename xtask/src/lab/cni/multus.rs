@@ -4,30 +4,19 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
 
-use super::cni_agents::Agents;
-use super::control_plane::kubectl;
-use super::teardown::{entries, name};
-use super::{Host, Options, on_disk, registry, supplied};
+use super::agents::Agents;
+use super::supplied;
 use crate::image::Layer;
+use crate::lab::control_plane::kubectl;
+use crate::lab::{Host, MultusMode, Options, on_disk, registry};
 use crate::process::{Run, wait_until};
-use crate::workspace;
+use crate::workspace::{self, entries, file_name};
 
 pub(super) const AGENTS: Agents = Agents { daemon_set: "kube-multus-ds", selector: "name=multus" };
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub enum MultusMode {
-    /// A daemon on each node, which a small plugin calls
-    #[default]
-    Thick,
-    /// One plugin that does all the work
-    Thin,
-}
-
 impl MultusMode {
-    /// It has the NetworkAttachmentDefinition CRD too.
+    /// The manifest of Multus, which includes the NetworkAttachmentDefinition CRD.
     fn manifest(self) -> &'static str {
         match self {
             Self::Thick => "deployments/multus-daemonset-thick.yml",
@@ -47,7 +36,7 @@ impl MultusMode {
     }
 }
 
-pub(super) fn files(options: &Options) -> Result<PathBuf> {
+pub fn files(options: &Options) -> Result<PathBuf> {
     let mode = options.multus_mode;
     let needed = [&mode.programs()[..], &[mode.manifest()]].concat();
     supplied::find(options.cni_dir.as_deref(), "multus", &needed)
@@ -83,13 +72,14 @@ fn with_image(manifest: &str, image: &str) -> String {
     manifest.lines().map(replace).collect()
 }
 
-/// Multus's pods have no readiness probe, and a pod that starts before its file is there skips it.
+/// Waits for Multus's configuration file. Its pods have no readiness probe, and a pod that starts
+/// before the file exists would bypass Multus.
 pub(super) fn wait_until_ready(options: &Options) -> Result<()> {
     AGENTS.wait_for_rollout()?;
     wait_until("Multus has written its configuration", || {
         Ok(options.node_hosts().all(|node| {
             let files = entries(&on_disk(node, "/etc/cni/net.d"));
-            files.iter().any(|file| name(file).starts_with("00-multus.conf"))
+            files.iter().any(|file| file_name(file).starts_with("00-multus.conf"))
         }))
     })
 }

@@ -6,8 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::image::{Layer, add_busybox};
 use crate::lab::registry;
-use crate::lab::teardown::{entries, name};
-use crate::workspace;
+use crate::workspace::{self, entries, file_name};
 
 /// Each supplied file, and where the chart or the agent looks for it.
 const AGENT: [(&str, &str); 8] = [
@@ -22,7 +21,8 @@ const AGENT: [(&str, &str); 8] = [
 ];
 const OPERATOR: &str = "bin/cilium-operator-generic";
 
-/// The machine's own, so that the agent writes the kind of iptables rules that the lab reads.
+/// Programs that come from the machine, so that the agent writes iptables rules that the lab can
+/// read.
 const SYSTEM_PROGRAMS: [&str; 9] = [
     "bash",
     "ip",
@@ -55,7 +55,7 @@ pub(super) fn agent(dir: &Path) -> Result<String> {
     }
     for xtables in XTABLES_DIRS {
         for extension in entries(&Path::new("/").join(xtables)) {
-            layer.add_program(Path::new(xtables).join(name(&extension)), &extension)?;
+            layer.add_program(Path::new(xtables).join(file_name(&extension)), &extension)?;
         }
     }
     for (supplied, path) in AGENT {

@@ -4,8 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-/// It names the directory when `--cni-dir` does not.
-pub const CNI_DIR_VARIABLE: &str = "LODESTONE_CNI_DIR";
+use crate::lab::CNI_DIR_VARIABLE;
 
 /// Returns the `project`'s part of `dir`, or an error that lists the `files` that it lacks.
 pub(super) fn find(dir: Option<&Path>, project: &str, files: &[&str]) -> Result<PathBuf> {

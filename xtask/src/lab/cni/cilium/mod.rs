@@ -5,11 +5,10 @@ mod images;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
 
-use super::cni_agents::{Agents, NAMESPACE};
-use super::{API_PORT, Family, Host, Options, cgroup, supplied};
+use super::agents::{Agents, NAMESPACE};
+use super::supplied;
+use crate::lab::{API_PORT, CiliumMode, Family, Host, Options, cgroup};
 use crate::process::{Run, wait_until};
 
 pub(super) const AGENTS: Agents = Agents { daemon_set: "cilium", selector: "k8s-app=cilium" };
@@ -26,33 +25,23 @@ const FOR_THE_LAB: &[&str] = &[
     // By default each node sizes its maps as if it had all of the machine's memory.
     "bpf.ctTcpMax=32768,bpf.ctAnyMax=16384,bpf.natMax=32768,bpf.neighMax=32768",
     "resources.limits.memory=1Gi,operator.resources.limits.memory=512Mi",
-    // Without a request it has the least share of a busy machine, and new pods wait for its compiler.
+    // Without a CPU request, Cilium starves on a busy machine, and new pods wait for its compiler.
     "resources.requests.cpu=250m",
 ];
 
-/// What keeps Cilium away from the machine. `--cni-set` cannot change these.
+/// The settings that keep Cilium from changing the machine. `--cni-set` cannot override them.
 const CONFINEMENT: &[&str] = &[
-    // This init container mounts the machine's root cgroup.
+    // The init container for cgroups would mount the machine's root cgroup.
     "cgroup.autoMount.enabled=false",
-    // This one writes to the machine's /etc/sysctl.d.
+    // The init container for sysctls would write to the machine's /etc/sysctl.d.
     "sysctlfix.enabled=false",
-    // The chart's capabilities less SYS_MODULE, and less SYS_RESOURCE, which root may lack.
+    // These are the chart's capabilities without SYS_MODULE, and without SYS_RESOURCE, which root
+    // may lack.
     "securityContext.privileged=false",
     "securityContext.capabilities.ciliumAgent=\
      {CHOWN,KILL,NET_ADMIN,NET_RAW,IPC_LOCK,SYS_ADMIN,DAC_OVERRIDE,FOWNER,SETGID,SETUID,SYSLOG}",
     "securityContext.capabilities.cleanCiliumState={NET_ADMIN,SYS_ADMIN}",
 ];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub enum CiliumMode {
-    /// The chart's defaults: VXLAN, kube-proxy, and masquerade in iptables
-    #[default]
-    Default,
-    /// No kube-proxy, with Services, masquerade and host routing in eBPF
-    Ebpf,
-    /// Routes between the nodes in place of VXLAN
-    Native,
-}
 
 impl CiliumMode {
     fn settings(self) -> Vec<String> {
@@ -68,7 +57,7 @@ impl CiliumMode {
     }
 }
 
-pub(super) fn files(options: &Options) -> Result<PathBuf> {
+pub fn files(options: &Options) -> Result<PathBuf> {
     let mut needed = Vec::from_iter(images::programs());
     needed.extend(["bpf/bpf_lxc.c", "chart/Chart.yaml"]);
     supplied::find(options.cni_dir.as_deref(), "cilium", &needed)
@@ -97,7 +86,8 @@ pub(super) fn install(options: &Options) -> Result<()> {
     helm.args(settings.iter().map(|setting| format!("--set={setting}"))).read().map(drop)
 }
 
-/// Asks each agent too, because the API shows a pod as ready for a while after its node's reboot.
+/// Waits until Cilium can start pods. It asks each agent directly, because the API shows a pod as
+/// ready for a while after its node's reboot.
 pub(super) fn wait_until_ready(options: &Options) -> Result<()> {
     let is_healthy = |node: Host| {
         let health = ["--fail", "--max-time", "5", "http://127.0.0.1:9879/healthz"];
@@ -118,6 +108,6 @@ pub(super) fn wait_until_ready(options: &Options) -> Result<()> {
 }
 
 /// Drops what Cilium has left in the kernel of a node that is off.
-pub(super) fn power_off(node: Host) -> Result<()> {
+pub fn power_off(node: Host) -> Result<()> {
     node.command("bash").feed(include_str!("power_off.sh")).map(drop)
 }
