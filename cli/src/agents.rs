@@ -1,4 +1,4 @@
-//! Asks the agents, by running `lodestone-agent inspect` in their pods. That takes `pods/exec`.
+//! Queries the agents by running `lodestone-agent inspect` in their pods, which needs `pods/exec`.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream};
@@ -19,7 +19,8 @@ pub async fn pods(cluster: &Cluster, component: &str) -> kube::Result<Vec<Pod>> 
     let labels =
         format!("app.kubernetes.io/name=lodestone,app.kubernetes.io/component={component}");
     let mut pods = select(&cluster.all::<Pod>(), ListParams::default().labels(&labels)).await?;
-    // A tenant can label a pod so too, but cannot make the binding that names Lodestone's namespace.
+    // A tenant could give its own pods these labels, so only those in Lodestone's namespace count.
+    // The namespace comes from a ClusterRoleBinding, which no tenant can write.
     let bindings = cluster.all::<k8s_openapi::api::rbac::v1::ClusterRoleBinding>();
     let subjects =
         bindings.get_opt("lodestone-controller").await?.and_then(|binding| binding.subjects);
@@ -32,12 +33,17 @@ pub fn node_of(pod: &Pod) -> &str {
     pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
 }
 
+/// The command that shows why a pod is not ready.
+pub fn describe_pod(pod: &Pod) -> String {
+    format!("kubectl describe pod -n {} {}", pod.namespace().unwrap_or_default(), pod.name_any())
+}
+
 pub fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Each agent's answer, by node. `topic` gives the arguments for a node.
+/// Returns each agent's answer with its node. `topic` gives the arguments of `inspect` for a node.
 pub async fn inspect<T: DeserializeOwned>(
     cluster: &Cluster,
     agents: &[Pod],
@@ -51,7 +57,7 @@ pub async fn inspect<T: DeserializeOwned>(
     stream::iter(agents).map(ask).buffered(AT_ONCE).collect().await
 }
 
-/// Leaves out the nodes that do not answer, and says so. Fails if none does.
+/// Keeps the successful answers, and warns about the other nodes. Fails if no node answered.
 pub fn answers<T>(all: Vec<(String, Result<T>)>) -> Result<Vec<(String, T)>> {
     let (mut answers, mut failure) =
         (Vec::new(), anyhow!("no agent runs. See: kubectl publicip doctor"));
@@ -67,7 +73,7 @@ pub fn answers<T>(all: Vec<(String, Result<T>)>) -> Result<Vec<(String, T)>> {
     if answers.is_empty() { Err(failure) } else { Ok(answers) }
 }
 
-/// Returns the command's output.
+/// Runs a command in a pod, and returns its output.
 pub async fn run(cluster: &Cluster, pod: &Pod, command: Vec<String>) -> Result<String> {
     let api = cluster.within(&pod.namespace().unwrap_or_default()).api::<Pod>();
     let exchange = async {

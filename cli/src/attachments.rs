@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, merge};
 use crate::output::{Consent, Output, join};
-use crate::subject::Subject;
+use crate::subject::AddressOrClaim;
 use crate::wait;
 use crate::workload::{self, Workload};
 
 #[derive(clap::Args)]
 pub struct Attach {
     #[arg(value_name = "CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     /// service/NAME, pod/NAME or egressidentity/NAME; a bare name is a Service's
     #[arg(required_unless_present = "selector")]
     workload: Option<Workload>,
@@ -95,7 +95,7 @@ async fn write_identity(
 #[derive(clap::Args)]
 pub struct Detach {
     #[arg(value_name = "CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     /// Without it, every workload that names the claim
     workload: Option<Workload>,
     #[command(flatten)]
@@ -137,7 +137,7 @@ pub async fn detach(
     workloads: &[Workload],
 ) -> Result<PublicIPClaim> {
     let name = claim.name_any();
-    // Those that wait go first, or they would inherit it.
+    // Workloads that only wait for the claim are detached first, or they would inherit it.
     let holders = workload::attached(claim);
     let (holding, waiting): (Vec<_>, Vec<_>) =
         workloads.iter().partition(|one| holders.contains(one));
@@ -164,7 +164,7 @@ pub async fn detach(
 #[derive(clap::Args)]
 pub struct Move {
     #[arg(value_name = "CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     /// service/NAME, pod/NAME or egressidentity/NAME; a bare name is a Service's
     workload: Workload,
     #[command(flatten)]

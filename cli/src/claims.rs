@@ -8,13 +8,15 @@ use kube::ResourceExt;
 use lodestone_api::address::object_name;
 use lodestone_api::condition::BOUND;
 use lodestone_api::{
-    CLAIM_ANNOTATION, Family, PublicIP, PublicIPClaim, PublicIPClaimSpec, PublicIPPhase, Sharing,
+    CLAIM_ANNOTATION, Family, PublicIP, PublicIPClaim, PublicIPClaimSpec, PublicIPPhase, Reason,
+    Sharing,
 };
 use serde_json::json;
 
 use crate::cluster::{Cluster, annotation, merge};
+use crate::faults::has_reason;
 use crate::output::{Consent, Output, join, say};
-use crate::subject::{Found, Subject};
+use crate::subject::{AddressOrClaim, Found};
 use crate::{attachments, wait, workload};
 
 #[derive(clap::Args)]
@@ -69,7 +71,8 @@ impl Claim {
         if api.get_opt(name).await?.is_none() {
             api.create(&Default::default(), &PublicIPClaim::new(name, spec)).await?;
         } else {
-            // Only what was asked for. The schema refuses what cannot change.
+            // An existing claim gets only the fields that the user gave. Its schema refuses a
+            // change to an immutable one.
             let mut changes = json!(spec);
             let is_asked = |field: &str| {
                 (field != "family" || family.is_some()) && (field != "sharing" || self.shared)
@@ -85,11 +88,15 @@ impl Claim {
     }
 }
 
-/// Fails at once where someone has to act first.
+/// The reasons for an unbound claim that are worth waiting out.
+const TRANSIENT: [Reason; 3] =
+    [Reason::WaitingForAgents, Reason::WaitingForProvisioner, Reason::WaitingForPublicIP];
+
+/// Waits until the claim is bound, but fails at once if the reason needs someone to act.
 pub async fn until_bound(cluster: &Cluster, name: &str) -> Result<PublicIPClaim> {
     cluster
         .until_claim(name, "is bound", |claim| match claim.condition(BOUND) {
-            Some(refusal) if !claim.is(BOUND) && !refusal.reason.starts_with("WaitingFor") => {
+            Some(refusal) if !claim.is(BOUND) && !has_reason(refusal, &TRANSIENT) => {
                 bail!("claim {name} is not bound: {} ({})", refusal.message, refusal.reason)
             }
             _ => Ok(wait::condition(claim, BOUND)),
@@ -101,7 +108,7 @@ pub async fn until_bound(cluster: &Cluster, name: &str) -> Result<PublicIPClaim>
 pub struct Keep {
     /// The automatic claim, its address, or service/NAME
     #[arg(value_name = "CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     #[command(flatten)]
     output: Output,
 }
@@ -109,10 +116,10 @@ pub struct Keep {
 impl Keep {
     pub async fn run(self, cluster: &Cluster) -> Result<()> {
         let subject = match self.subject {
-            Subject::Claim { namespace: Some(kind), name }
+            AddressOrClaim::Claim { namespace: Some(kind), name }
                 if kind == "service" || kind == "svc" =>
             {
-                Subject::Claim { namespace: None, name: format!("auto-{name}") }
+                AddressOrClaim::Claim { namespace: None, name: format!("auto-{name}") }
             }
             other => other,
         };
@@ -139,7 +146,7 @@ impl Keep {
 #[derive(clap::Args)]
 pub struct Release {
     #[arg(value_name = "ADDRESS|CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     #[command(flatten)]
     consent: Consent,
 }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 const PAGE_SIZE: u32 = 2000;
 
 #[derive(clap::Args)]
-pub struct Connection {
+pub struct ConnectionFlags {
     /// The namespace; without it, the context's
     #[arg(short, long, global = true)]
     pub namespace: Option<String>,
@@ -36,7 +36,7 @@ pub struct Connection {
     timeout: Duration,
 }
 
-/// As kubectl writes them. A bare number is seconds.
+/// Parses a duration as kubectl writes it, such as `90s`. A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration> {
     let text = text.replace(' ', "").to_lowercase();
     let text = if text.ends_with(|c: char| c.is_ascii_digit()) { text + "s" } else { text };
@@ -45,7 +45,7 @@ pub fn duration(text: &str) -> Result<Duration> {
     Ok(duration.into())
 }
 
-impl Connection {
+impl ConnectionFlags {
     pub async fn open(&self) -> Result<Cluster> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut config = match &self.kubeconfig {
@@ -83,12 +83,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// In the namespace.
+    /// The API of a namespaced kind, in the current namespace.
     pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    /// In all namespaces, or in none.
+    /// The API of a kind across all namespaces, or of a cluster-scoped kind.
     pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
@@ -114,9 +114,9 @@ pub async fn select<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result
     }
 }
 
-/// From the API server's cache, which is several times faster than an older etcd, and may be a
-/// moment behind. So it is for showing, and never for deciding.
-pub async fn glance<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
+/// Lists from the API server's cache, which is several times faster than an older etcd. The result
+/// may be a moment stale, so it is only for display, never for a decision.
+pub async fn list_cached<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
     Ok(api.list(&params.match_any()).await?.items)
 }
 
@@ -131,7 +131,7 @@ pub fn annotation(key: &str, value: Option<&str>) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
 }
 
-/// `None` for what a tenant may not read.
+/// Turns a 403 into `None`, for objects that a tenant may not read.
 pub fn if_allowed<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
     match result {
         Err(kube::Error::Api(status)) if status.code == 403 => Ok(None),
@@ -139,7 +139,7 @@ pub fn if_allowed<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
     }
 }
 
-/// With the API server's own words, and not a dump of its answer.
+/// Describes an error in one line, with the API server's message in place of its whole response.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut causes = Vec::new();
     for cause in error.chain() {

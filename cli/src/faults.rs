@@ -1,17 +1,21 @@
-//! What the agents have found wrong, in the controller's words, so that every verb says the same.
+//! The faults that agents have reported, as the controller words them in conditions. Every verb
+//! reads them here, so that all give the same cause.
 
 use std::time::Duration;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use lodestone_api::condition::{HEALTHY, READY, find, is_true};
-use lodestone_api::{PublicIPClaim, PublicIPNode};
+use lodestone_api::{PublicIPClaim, PublicIPNode, Reason};
 use tokio::time::{Instant, sleep};
 
-/// The reason of a claim that is not Ready because of what an agent has found.
-pub const NODE_PROBLEM: &str = "NodeProblem";
-/// A claim may stay Ready for so long after a packet has failed.
+/// How long a claim may stay Ready after one of its packets has failed.
 const REPORTING_DELAY: Duration = Duration::from_secs(11);
 const POLL: Duration = Duration::from_millis(250);
+
+pub fn has_reason(condition: &Condition, reasons: &[Reason]) -> bool {
+    Reason::of(condition).is_some_and(|reason| reasons.contains(&reason))
+}
 
 pub fn of_node(node: &PublicIPNode) -> Option<&str> {
     let conditions = node.status.iter().flat_map(|status| &status.conditions);
@@ -19,22 +23,23 @@ pub fn of_node(node: &PublicIPNode) -> Option<&str> {
 }
 
 pub fn of_claim(claim: &PublicIPClaim) -> Option<&str> {
-    Some(&claim.condition(READY).filter(|ready| ready.reason == NODE_PROBLEM)?.message)
+    Some(&claim.condition(READY).filter(|ready| ready.reason == Reason::NodeProblem)?.message)
 }
 
-/// What the cluster says of one claim at one moment.
+/// One claim and all nodes, as read at one moment.
 #[derive(Default)]
-pub struct Evidence {
+pub struct FaultReport {
     pub claim: Option<PublicIPClaim>,
     pub nodes: Vec<PublicIPNode>,
 }
 
-impl Evidence {
+impl FaultReport {
     fn unready(&self) -> Option<&str> {
         Some(&self.claim.as_ref()?.condition(READY).filter(|ready| !is_true(ready))?.message)
     }
 
-    /// Why the claim is not Ready, and then the other faults of the nodes that its packets cross.
+    /// Returns why the claim is not Ready, followed by any other faults of the nodes that its
+    /// packets cross.
     pub fn cause(&self, pods_node: &str) -> Option<String> {
         let attracting =
             || self.claim.iter().flat_map(|claim| &claim.status).flat_map(|s| &s.nodes);
@@ -48,13 +53,13 @@ impl Evidence {
         (!all.is_empty()).then(|| all.join(" "))
     }
 
-    /// Looks until the claim is not Ready, or has had its time to say so.
+    /// Polls until the claim is not Ready, or until any fault would have been reported.
     pub async fn after_failure(mut look: impl AsyncFnMut() -> Self) -> Self {
         let deadline = Instant::now() + REPORTING_DELAY;
         loop {
-            let evidence = look().await;
-            if evidence.unready().is_some() || Instant::now() >= deadline {
-                return evidence;
+            let fault_report = look().await;
+            if fault_report.unready().is_some() || Instant::now() >= deadline {
+                return fault_report;
             }
             sleep(POLL).await;
         }
@@ -82,7 +87,7 @@ pub mod tests {
         }])
     }
 
-    /// Attracted by node1.
+    /// A claim whose address node1 attracts.
     pub fn claim(name: &str, reason: &str, fault: Option<&str>) -> PublicIPClaim {
         let conditions = conditions(READY, reason, fault);
         object(name, json!({"phase": "Bound", "nodes": ["node1"], "conditions": conditions}))
@@ -97,22 +102,28 @@ pub mod tests {
     fn the_cause_is_the_claims_and_then_that_of_the_nodes_on_its_path() {
         let nodes = [("node1", "One."), ("node2", "Two."), ("node3", "Three.")];
         let nodes = nodes.map(|(name, fault)| node(name, "", Some(fault))).into();
-        let mut evidence = Evidence { claim: Some(claim("web", "Serving", None)), nodes };
-        assert_eq!(evidence.cause("node2").unwrap(), "Node node1: One. Node node2: Two.");
-        evidence.claim = Some(claim("web", NODE_PROBLEM, Some("Node node2, for it: Two.")));
-        assert_eq!(evidence.cause("node2").unwrap(), "Node node2, for it: Two. Node node1: One.");
+        let mut fault_report = FaultReport { claim: Some(claim("web", "Serving", None)), nodes };
+        assert_eq!(fault_report.cause("node2").unwrap(), "Node node1: One. Node node2: Two.");
+        fault_report.claim = Some(claim("web", "NodeProblem", Some("Node node2, for it: Two.")));
+        assert_eq!(
+            fault_report.cause("node2").unwrap(),
+            "Node node2, for it: Two. Node node1: One."
+        );
         let claim = Some(claim("web", "Serving", None));
-        assert_eq!(Evidence { claim, nodes: vec![node("node1", "", None)] }.cause("node1"), None);
+        assert_eq!(
+            FaultReport { claim, nodes: vec![node("node1", "", None)] }.cause("node1"),
+            None
+        );
     }
 
     #[tokio::test]
     async fn a_claim_that_turns_unready_after_the_failure_is_waited_for() {
         let mut states = [None, None, Some("A proxy took a packet.")].into_iter();
         let look = async || {
-            let claim = Some(claim("web", NODE_PROBLEM, states.next().unwrap()));
-            Evidence { claim, nodes: Vec::new() }
+            let claim = Some(claim("web", "NodeProblem", states.next().unwrap()));
+            FaultReport { claim, nodes: Vec::new() }
         };
-        let cause = Evidence::after_failure(look).await.cause("node1");
+        let cause = FaultReport::after_failure(look).await.cause("node1");
         assert_eq!(cause.unwrap(), "A proxy took a packet.");
     }
 }

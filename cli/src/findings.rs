@@ -1,4 +1,4 @@
-//! The outcome of a row of checks.
+//! The results of the checks that `explain`, `doctor` and `verify` run.
 
 use anyhow::{Result, bail};
 use serde::Serialize;
@@ -7,19 +7,19 @@ use crate::output::{Output, has_colour, plain};
 
 #[derive(Serialize, Clone, Copy, Debug, PartialEq)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum CheckState {
     Ok,
-    /// It works, but someone should know.
+    /// The thing checked works, but needs attention.
     Warning,
     Broken,
-    /// It could not be checked.
+    /// The check could not be run.
     Unknown,
 }
 
 #[derive(Serialize, Debug)]
 pub struct Finding {
     pub check: String,
-    pub state: State,
+    pub state: CheckState,
     pub detail: String,
 }
 
@@ -29,31 +29,31 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn add(&mut self, check: impl Into<String>, state: State, detail: impl Into<String>) {
+    pub fn add(&mut self, check: impl Into<String>, state: CheckState, detail: impl Into<String>) {
         self.items.push(Finding { check: check.into(), state, detail: detail.into() });
     }
 
-    /// `Err` is broken.
-    pub fn judge(&mut self, check: impl Into<String>, outcome: Result<String, String>) {
+    /// Adds a finding that is ok for `Ok`, and broken for `Err`.
+    pub fn add_outcome(&mut self, check: impl Into<String>, outcome: Result<String, String>) {
         match outcome {
-            Ok(detail) => self.add(check, State::Ok, detail),
-            Err(detail) => self.add(check, State::Broken, detail),
+            Ok(detail) => self.add(check, CheckState::Ok, detail),
+            Err(detail) => self.add(check, CheckState::Broken, detail),
         }
     }
 
     pub fn first_broken(&self) -> Option<&Finding> {
-        self.items.iter().find(|finding| finding.state == State::Broken)
+        self.items.iter().find(|finding| finding.state == CheckState::Broken)
     }
 
-    /// Fails with the first that is broken.
+    /// Prints the findings, and then fails with the first broken one, if any.
     pub fn report(&self, output: Output) -> Result<()> {
         let width = self.items.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
         let line = |Finding { check, state, detail }: &Finding| {
             let (word, colour) = match state {
-                State::Ok => ("ok     ", 32),
-                State::Warning => ("warning", 33),
-                State::Broken => ("BROKEN ", 31),
-                State::Unknown => ("unknown", 2),
+                CheckState::Ok => ("ok     ", 32),
+                CheckState::Warning => ("warning", 33),
+                CheckState::Broken => ("BROKEN ", 31),
+                CheckState::Unknown => ("unknown", 2),
             };
             let word =
                 if has_colour() { format!("\x1b[{colour}m{word}\x1b[0m") } else { word.into() };

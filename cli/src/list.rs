@@ -5,10 +5,10 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use lodestone_api::condition::{BOUND, READY, is_true};
-use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, PublicIPPhase};
+use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, PublicIPPhase, Reason};
 use serde::Serialize;
 
-use crate::cluster::{Cluster, glance, if_allowed, list};
+use crate::cluster::{Cluster, if_allowed, list, list_cached};
 use crate::output::{Output, age, join, table};
 use crate::workload;
 
@@ -23,14 +23,14 @@ pub struct List {
 
 #[derive(Serialize)]
 struct Inventory {
-    items: Vec<Holding>,
-    /// Empty for those who may not read classes.
-    classes: Vec<Fill>,
+    items: Vec<AddressRow>,
+    /// The usage of each class. It is empty for a user who may not read classes.
+    classes: Vec<ClassUsage>,
 }
 
 #[derive(Serialize, Default)]
 #[serde(rename_all = "camelCase")]
-struct Holding {
+struct AddressRow {
     namespace: String,
     claim: String,
     addresses: Vec<String>,
@@ -44,7 +44,7 @@ struct Holding {
 }
 
 #[derive(Serialize)]
-struct Fill {
+struct ClassUsage {
     class: String,
     provisioner: String,
     family: &'static str,
@@ -56,21 +56,21 @@ impl List {
     pub async fn run(self, cluster: &Cluster) -> Result<()> {
         let claims = async {
             match self.all_namespaces {
-                true => glance(&cluster.all(), ListParams::default()).await,
-                // A tenant's script must see what it has just done.
+                true => list_cached(&cluster.all(), ListParams::default()).await,
+                // This read bypasses the cache, because a script must see what it has just done.
                 false => list(&cluster.api()).await,
             }
         };
         let (addresses, classes) = (cluster.all(), cluster.all());
         let unbound = ListParams::default().fields("status.phase!=Bound");
         let (claims, addresses, classes) =
-            tokio::join!(claims, glance(&addresses, unbound), list(&classes));
+            tokio::join!(claims, list_cached(&addresses, unbound), list(&classes));
         let unclaimed = if_allowed(addresses)?.into_iter().flatten().filter_map(unclaimed);
         let unclaimed =
             unclaimed.filter(|one| self.all_namespaces || one.namespace == cluster.namespace);
         let inventory = Inventory {
             items: claims?.iter().map(claimed).chain(unclaimed).collect(),
-            classes: if_allowed(classes)?.iter().flatten().flat_map(fill).collect(),
+            classes: if_allowed(classes)?.iter().flatten().flat_map(class_usage).collect(),
         };
         if inventory.items.is_empty() && self.output.is_for_people() {
             let scope = if self.all_namespaces {
@@ -96,8 +96,8 @@ impl List {
             "MESSAGE",
         ];
         let columns = usize::from(!self.all_namespaces)..if self.output.is_wide() { 9 } else { 7 };
-        let holdings = items.iter().map(|one| {
-            let Holding {
+        let address_rows = items.iter().map(|one| {
+            let AddressRow {
                 namespace,
                 claim,
                 addresses,
@@ -122,7 +122,7 @@ impl List {
             ];
             row[columns.clone()].iter().map(|cell| cell.to_string()).collect()
         });
-        let fills = classes.iter().map(|Fill { class, provisioner, family, usage }| {
+        let usage_rows = classes.iter().map(|ClassUsage { class, provisioner, family, usage }| {
             let [free, total] =
                 [&usage.free, &usage.total].map(|count| count.parse().unwrap_or(0.0));
             let full =
@@ -140,25 +140,26 @@ impl List {
                 provisioner.clone(),
             ]
         });
-        let fill_header =
+        let usage_header =
             ["CLASS", "FAMILY", "BOUND", "RELEASED", "RESERVED", "FREE", "FULL", "PROVISIONER"];
         let tables = [
-            (!items.is_empty()).then(|| table(&header[columns.clone()], holdings)),
-            (!classes.is_empty())
-                .then(|| table(&fill_header[..7 + usize::from(self.output.is_wide())], fills)),
+            (!items.is_empty()).then(|| table(&header[columns.clone()], address_rows)),
+            (!classes.is_empty()).then(|| {
+                table(&usage_header[..7 + usize::from(self.output.is_wide())], usage_rows)
+            }),
         ];
         tables.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
     }
 }
 
-fn claimed(claim: &PublicIPClaim) -> Holding {
+fn claimed(claim: &PublicIPClaim) -> AddressRow {
     let ready = claim.condition(READY);
-    let status = ready.map_or("Pending", |ready| match &*ready.reason {
+    let status = ready.map_or("Pending", |ready| match Reason::of(ready) {
         _ if is_true(ready) => "Ready",
-        "Unattached" => "Held",
-        reason => reason,
+        Some(Reason::Unattached) => "Held",
+        _ => &ready.reason,
     });
-    Holding {
+    AddressRow {
         namespace: claim.namespace().unwrap_or_default(),
         claim: claim.name_any(),
         addresses: claim.addresses().iter().map(ToString::to_string).collect(),
@@ -171,12 +172,12 @@ fn claimed(claim: &PublicIPClaim) -> Holding {
     }
 }
 
-fn unclaimed(public_ip: PublicIP) -> Option<Holding> {
+fn unclaimed(public_ip: PublicIP) -> Option<AddressRow> {
     let (phase, status) =
         (public_ip.phase(), public_ip.status.filter(|status| status.binding.is_none())?);
     let is_reserved = phase == PublicIPPhase::Available && public_ip.spec.claim_ref.is_some();
     let owner = public_ip.spec.claim_ref.unwrap_or_default();
-    Some(Holding {
+    Some(AddressRow {
         namespace: owner.namespace,
         claim: owner.name,
         addresses: vec![public_ip.spec.address],
@@ -184,12 +185,12 @@ fn unclaimed(public_ip: PublicIP) -> Option<Holding> {
         status: if is_reserved { "Reserved".into() } else { format!("{phase:?}") },
         since: owner.released_at.or(public_ip.metadata.creation_timestamp).map(|time| time.0),
         message: status.message.unwrap_or_default(),
-        ..Holding::default()
+        ..AddressRow::default()
     })
 }
 
-fn fill(class: &PublicIPClass) -> impl Iterator<Item = Fill> {
-    class.usage().map(|(family, usage)| Fill {
+fn class_usage(class: &PublicIPClass) -> impl Iterator<Item = ClassUsage> {
+    class.usage().map(|(family, usage)| ClassUsage {
         class: class.name_any(),
         provisioner: class.spec.provisioner.clone(),
         family,

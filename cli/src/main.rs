@@ -9,11 +9,13 @@ mod doctor;
 mod explain;
 mod faults;
 mod findings;
+mod flows;
 mod import;
 mod list;
 mod output;
 mod subject;
 mod switch;
+mod top;
 mod traffic;
 mod verify;
 mod wait;
@@ -25,16 +27,16 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::cluster::Connection;
+use crate::cluster::ConnectionFlags;
 
 /// Claims, attaches and looks into Lodestone's public addresses.
 #[derive(Parser)]
 #[command(name = "kubectl-publicip", bin_name = "kubectl publicip", version)]
-struct Arguments {
+struct CommandLine {
     #[command(subcommand)]
     verb: Verb,
     #[command(flatten, next_help_heading = "Connection")]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 #[derive(Subcommand)]
@@ -61,9 +63,9 @@ enum Verb {
     /// Prove Lodestone on this cluster with a spare address (admin)
     Verify(verify::Verify),
     /// Show live traffic and drops for each address (admin)
-    Top(traffic::Top),
+    Top(top::Top),
     /// Show an address's current translations (admin)
-    Flows(traffic::Flows),
+    Flows(flows::Flows),
     /// Turn another load balancer's configuration into Lodestone's (admin)
     Import(import::Import),
     /// Move a claim's addresses to another class and backend, under traffic (admin)
@@ -74,10 +76,10 @@ enum Verb {
 async fn main() -> ExitCode {
     let outcome = match completion::request() {
         Some(words) => completion::answer(words).await,
-        None => run(Arguments::parse()).await,
+        None => run(CommandLine::parse()).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // The reader has seen enough, as `head` does.
+    // A closed pipe is no error: the reader, such as `head`, has all that it wants.
     if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
@@ -85,7 +87,7 @@ async fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-async fn run(Arguments { verb, connection }: Arguments) -> Result<()> {
+async fn run(CommandLine { verb, connection }: CommandLine) -> Result<()> {
     let cluster = async || connection.open().await;
     match verb {
         Verb::Claim(verb) => verb.run(&cluster().await?).await,

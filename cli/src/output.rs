@@ -59,7 +59,7 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     table.trim_fmt()
 }
 
-/// Text from the cluster or a file must not steer the terminal.
+/// Replaces control characters, so that text from the cluster or a file cannot drive the terminal.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -11,12 +11,12 @@ use lodestone_api::{PublicIP, PublicIPClaim};
 use crate::cluster::{Cluster, if_allowed, list};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Subject {
+pub enum AddressOrClaim {
     Address(IpAddr),
     Claim { namespace: Option<String>, name: String },
 }
 
-impl FromStr for Subject {
+impl FromStr for AddressOrClaim {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
@@ -42,8 +42,8 @@ pub enum Found {
     Unclaimed(Box<PublicIP>),
 }
 
-impl Subject {
-    /// Also returns the cluster in the claim's namespace.
+impl AddressOrClaim {
+    /// Looks the argument up. Also returns a cluster handle for the claim's namespace.
     pub async fn find(&self, cluster: &Cluster) -> Result<(Cluster, Found)> {
         let ip = match self {
             Self::Address(ip) => *ip,
@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_subject_is_read_as_people_type_it() {
-        let read = |text: &str| text.parse::<Subject>().unwrap();
+        let read = |text: &str| text.parse::<AddressOrClaim>().unwrap();
         for text in [
             " 2001:DB8:0::7\r\n",
             "[2001:db8::7]",
@@ -97,14 +97,18 @@ mod tests {
             "pip-2001-db8--7",
             "pip/pip-2001-db8--7",
         ] {
-            assert_eq!(read(text), Subject::Address("2001:db8::7".parse().unwrap()), "{text}");
+            assert_eq!(
+                read(text),
+                AddressOrClaim::Address("2001:db8::7".parse().unwrap()),
+                "{text}"
+            );
         }
         for text in ["web", "Web ", "pipc/web", "publicipclaim.network.cozystack.io/web"] {
-            assert_eq!(read(text), Subject::Claim { namespace: None, name: "web".into() });
+            assert_eq!(read(text), AddressOrClaim::Claim { namespace: None, name: "web".into() });
         }
         assert_eq!(
             read("shop/web"),
-            Subject::Claim { namespace: Some("shop".into()), name: "web".into() }
+            AddressOrClaim::Claim { namespace: Some("shop".into()), name: "web".into() }
         );
     }
 }

@@ -4,20 +4,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use lodestone_api::PublicIPClaim;
 use lodestone_api::condition::READY;
+use lodestone_api::{PublicIPClaim, Reason};
 
 use crate::cluster::Cluster;
 use crate::output::plain;
 
-/// `Err` is what it still waits for.
+/// The result of one poll. `Err` says what is still missing.
 pub type Progress<T = ()> = Result<T, String>;
 
 const NO_CONTROLLER: &str = "The controller has not looked at it yet. If this lasts, ask an admin to run kubectl \
     publicip doctor.";
 
 impl Cluster {
-    /// `what` continues "waiting until".
+    /// Polls `look` until it succeeds or the timeout passes. `what` completes "Waiting until …".
     pub async fn until<T>(
         &self,
         what: &str,
@@ -71,10 +71,10 @@ pub fn message(claim: &PublicIPClaim, type_: &str) -> String {
     claim.condition(type_).map_or(NO_CONTROLLER.into(), |condition| condition.message.clone())
 }
 
-/// It is Ready, or would be if it had a pod.
+/// Succeeds if the claim is Ready, or would be if it had a ready pod.
 pub fn routed(claim: &PublicIPClaim) -> Progress {
     let lacks_only_pods =
-        claim.condition(READY).is_some_and(|ready| ready.reason == "NoReadyEndpoints");
+        claim.condition(READY).is_some_and(|ready| ready.reason == Reason::NoReadyEndpoints);
     if lacks_only_pods { Ok(()) } else { condition(claim, READY) }
 }
 

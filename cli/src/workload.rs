@@ -53,7 +53,7 @@ pub fn is_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.type_.as_deref()) == Some("LoadBalancer")
 }
 
-/// Those that have the claim.
+/// Returns the workloads that have the claim.
 pub fn attached(claim: &PublicIPClaim) -> Vec<Workload> {
     claim
         .attachments()
@@ -62,7 +62,7 @@ pub fn attached(claim: &PublicIPClaim) -> Vec<Workload> {
         .collect()
 }
 
-/// Those that ask for the claim, whether or not they have it.
+/// Returns the workloads that name the claim, whether or not they have it.
 pub async fn naming(cluster: &Cluster, claim: &str) -> Result<Vec<Workload>> {
     let apis = (cluster.api::<Service>(), cluster.api::<Pod>(), cluster.api::<EgressIdentity>());
     let all = Default::default();
@@ -128,7 +128,7 @@ impl Workload {
         Ok(())
     }
 
-    /// An EgressIdentity must name a claim, so it is deleted.
+    /// Makes the workload stop naming the claim. An EgressIdentity must name one, so it is deleted.
     pub async fn drop_claim(&self, cluster: &Cluster, claim: &str) -> Result<()> {
         match self.kind {
             TargetKind::Service => {
@@ -154,7 +154,7 @@ impl Workload {
         Ok(())
     }
 
-    /// Waits until it has the claim, and a packet sent now is served.
+    /// Waits until the workload has the claim, and the claim is Ready.
     pub async fn until_served(&self, cluster: &Cluster, claim: &str) -> Result<PublicIPClaim> {
         cluster
             .until(&format!("{self} is served"), async || {

@@ -7,17 +7,17 @@ use kube::ResourceExt;
 use lodestone_api::PublicIPNode;
 
 use crate::cluster::Cluster;
-use crate::findings::{Findings, State};
+use crate::findings::{CheckState, Findings};
 use crate::output::join;
 
-/// Where Cilium's own installers and Cozystack put it. A search of every namespace could find a
-/// tenant's ConfigMap of the same name.
+/// The namespaces in which Cilium's installers and Cozystack put its ConfigMap. Searching every
+/// namespace could find a tenant's ConfigMap of the same name.
 const CILIUM_NAMESPACES: [&str; 4] = ["kube-system", "cozy-cilium", "cilium", "cilium-system"];
 const MOST_NODES_NAMED: usize = 3;
 
 pub type CiliumConfig = BTreeMap<String, String>;
 
-/// `None` also for a user who may not read it, since it only adds detail.
+/// Reads Cilium's ConfigMap. It only adds detail, so any failure to read it gives `None`.
 pub async fn cilium_config(cluster: &Cluster) -> Option<CiliumConfig> {
     for namespace in CILIUM_NAMESPACES {
         if let Ok(found) = cluster.within(namespace).api::<ConfigMap>().get("cilium-config").await {
@@ -39,17 +39,17 @@ pub fn check<'a>(
         }
     }
     if by_network.is_empty() {
-        findings.add("CNI", State::Unknown, "No agent has seen a pod on its node yet.");
+        findings.add("CNI", CheckState::Unknown, "No agent has seen a pod on its node yet.");
     }
     for (network, names) in by_network {
         let nodes = match names.len() {
             ..=MOST_NODES_NAMED => join(names),
             count => format!("{count} nodes"),
         };
-        findings.add("CNI", State::Ok, format!("{network}, on {nodes}."));
+        findings.add("CNI", CheckState::Ok, format!("{network}, on {nodes}."));
     }
     if let Some(config) = cilium {
-        findings.add("Cilium", State::Ok, cilium_mode(config));
+        findings.add("Cilium", CheckState::Ok, cilium_mode(config));
     }
 }
 

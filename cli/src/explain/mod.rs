@@ -10,43 +10,44 @@ use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 use lodestone_api::address::object_name;
 use lodestone_api::condition::{ATTACHED, BOUND, READY, find, is_true};
-use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, PublicIPPeer, PublicIPPhase};
+use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, PublicIPPeer, PublicIPPhase, Reason};
 
 use crate::cluster::{Cluster, describe, if_allowed, list};
-use crate::faults::NODE_PROBLEM;
-use crate::findings::{Findings, State};
+use crate::faults::has_reason;
+use crate::findings::{CheckState, Findings};
 use crate::output::{Output, join};
-use crate::subject::{Found, Subject};
+use crate::subject::{AddressOrClaim, Found};
 use crate::traffic::Sample;
 use crate::{agents, wait, workload};
 
-/// Reasons for which a claim is not bound, that are its class's fault.
-const OF_THE_CLASS: [&str; 12] = [
-    "CannotPin",
-    "ClassNotFound",
-    "ClassTerminating",
-    "Exhausted",
-    "InvalidClass",
-    "NoDefaultClass",
-    "Paused",
-    "ProvisionerFailed",
-    "SeveralDefaultClasses",
-    "UnsupportedProvisioner",
-    "WaitingForAgents",
-    "WaitingForProvisioner",
+/// The reasons for an unbound claim that lie with its class.
+const OF_THE_CLASS: [Reason; 12] = [
+    Reason::CannotPin,
+    Reason::ClassNotFound,
+    Reason::ClassTerminating,
+    Reason::Exhausted,
+    Reason::InvalidClass,
+    Reason::NoDefaultClass,
+    Reason::Paused,
+    Reason::ProvisionerFailed,
+    Reason::SeveralDefaultClasses,
+    Reason::UnsupportedProvisioner,
+    Reason::WaitingForAgents,
+    Reason::WaitingForProvisioner,
 ];
-/// Reasons for which an attached claim is not Ready. All others are about what attracts it.
-const OF_BGP: [&str; 2] = ["NoPeer", "NoSession"];
-const OF_THE_PODS: [&str; 4] =
-    ["NoAgent", "NoLocalEndpoints", "NoReadyEndpoints", "PortsExhausted"];
-const OF_THE_DATAPATH: [&str; 2] = ["Delegating", NODE_PROBLEM];
+/// This list and the next two sort the reasons for an attached claim that is not Ready. Any other
+/// reason lies with the node or backend that attracts the address.
+const OF_BGP: [Reason; 2] = [Reason::NoPeer, Reason::NoSession];
+const OF_THE_PODS: [Reason; 4] =
+    [Reason::NoAgent, Reason::NoLocalEndpoints, Reason::NoReadyEndpoints, Reason::PortsExhausted];
+const OF_THE_DATAPATH: [Reason; 2] = [Reason::Delegating, Reason::NodeProblem];
 
 const NEEDS_ADMIN: &str = "Only an admin can see this.";
 
 #[derive(clap::Args)]
 pub struct Explain {
     #[arg(value_name = "ADDRESS|CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     #[command(flatten)]
     output: Output,
 }
@@ -56,7 +57,9 @@ impl Explain {
         let mut findings = Findings::default();
         match self.subject.find(cluster).await? {
             (cluster, Found::Claim(claim)) => {
-                Path { cluster: &cluster, claim: &claim, findings: &mut findings }.follow().await?
+                Explanation { cluster: &cluster, claim: &claim, findings: &mut findings }
+                    .follow()
+                    .await?
             }
             (_, Found::Unclaimed(public_ip)) => {
                 let why = public_ip.status.as_ref().and_then(|status| status.message.as_deref());
@@ -65,26 +68,28 @@ impl Explain {
                     public_ip.phase(),
                     why.unwrap_or_default()
                 );
-                findings.add("claim", State::Broken, detail);
+                findings.add("claim", CheckState::Broken, detail);
             }
         }
         findings.report(self.output)
     }
 }
 
-struct Path<'a> {
+struct Explanation<'a> {
     cluster: &'a Cluster,
     claim: &'a PublicIPClaim,
     findings: &'a mut Findings,
 }
 
-impl Path<'_> {
-    /// It stops at a break that leaves the rest with nothing to say.
+impl Explanation<'_> {
+    /// Checks each link from the class to the pods. Stops early if the claim is not bound or not
+    /// attached, because the later checks would have nothing to look at.
     async fn follow(&mut self) -> Result<()> {
         let class = self.class().await?;
         let bound = wait::condition(self.claim, BOUND);
         if self.findings.first_broken().is_none() {
-            self.findings.judge("claim", bound.clone().map(|()| wait::message(self.claim, BOUND)));
+            self.findings
+                .add_outcome("claim", bound.clone().map(|()| wait::message(self.claim, BOUND)));
         }
         if bound.is_err() {
             return Ok(());
@@ -96,7 +101,7 @@ impl Path<'_> {
         let is_ours = class.as_ref().is_none_or(PublicIPClass::is_ours);
         self.attraction(is_ours, public_ips.as_deref());
         if let Some(fault) = self.blamed_on(READY, &OF_THE_DATAPATH) {
-            self.findings.add("datapath", State::Broken, fault);
+            self.findings.add("datapath", CheckState::Broken, fault);
         }
         self.sessions(class.as_ref()).await?;
         self.endpoints().await?;
@@ -104,15 +109,15 @@ impl Path<'_> {
     }
 
     /// The message of the claim's condition, if it has one of these reasons.
-    fn blamed_on(&self, type_: &str, reasons: &[&str]) -> Option<String> {
-        let condition = self.claim.condition(type_).filter(|c| reasons.contains(&&*c.reason))?;
+    fn blamed_on(&self, type_: &str, reasons: &[Reason]) -> Option<String> {
+        let condition = self.claim.condition(type_).filter(|c| has_reason(c, reasons))?;
         Some(condition.message.clone())
     }
 
     async fn class(&mut self) -> Result<Option<PublicIPClass>> {
         let name = self.claim.spec.class_name.as_deref();
         if let Some(fault) = self.blamed_on(BOUND, &OF_THE_CLASS) {
-            self.findings.add("class", State::Broken, fault);
+            self.findings.add("class", CheckState::Broken, fault);
             return Ok(None);
         }
         let Some(name) = name else { return Ok(None) };
@@ -122,8 +127,8 @@ impl Path<'_> {
             .and_then(|class| class.condition(READY))
             .filter(|ready| !is_true(ready))
         {
-            Some(closed) => self.findings.add("class", State::Warning, &closed.message),
-            None => self.findings.add("class", State::Ok, name),
+            Some(closed) => self.findings.add("class", CheckState::Warning, &closed.message),
+            None => self.findings.add("class", CheckState::Ok, name),
         }
         Ok(class)
     }
@@ -140,7 +145,7 @@ impl Path<'_> {
                 let why = public_ip.status.as_ref().and_then(|status| status.message.as_deref());
                 self.findings.add(
                     "address",
-                    State::Broken,
+                    CheckState::Broken,
                     format!("{ip}: {}", why.unwrap_or_default()),
                 );
             }
@@ -163,13 +168,15 @@ impl Path<'_> {
         if attached.is_empty() {
             self.findings.add(
                 "attachment",
-                State::Broken,
+                CheckState::Broken,
                 refusals.into_iter().next().unwrap_or(own),
             );
             return Ok(false);
         }
-        self.findings.add("attachment", State::Ok, own);
-        refusals.into_iter().for_each(|why| self.findings.add("attachment", State::Warning, why));
+        self.findings.add("attachment", CheckState::Ok, own);
+        refusals
+            .into_iter()
+            .for_each(|why| self.findings.add("attachment", CheckState::Warning, why));
         Ok(true)
     }
 
@@ -180,17 +187,17 @@ impl Path<'_> {
             .is_some();
         let check = if is_ours { "attracting node" } else { "backend" };
         match wait::condition(self.claim, READY) {
-            Err(why) if !is_anothers_fault => self.findings.add(check, State::Broken, why),
+            Err(why) if !is_anothers_fault => self.findings.add(check, CheckState::Broken, why),
             _ if nodes.is_empty() && is_ours && is_anothers_fault => {
-                self.findings.add(check, State::Unknown, "None yet.")
+                self.findings.add(check, CheckState::Unknown, "None yet.")
             }
             _ if nodes.is_empty() => {
-                self.findings.add("backend", State::Ok, "It reports the address.")
+                self.findings.add("backend", CheckState::Ok, "It reports the address.")
             }
-            _ => self.findings.add(check, State::Ok, join(nodes)),
+            _ => self.findings.add(check, CheckState::Ok, join(nodes)),
         }
         let Some(public_ips) = public_ips else {
-            return self.findings.add("standby", State::Unknown, NEEDS_ADMIN);
+            return self.findings.add("standby", CheckState::Unknown, NEEDS_ADMIN);
         };
         for (address, failover) in public_ips
             .iter()
@@ -199,12 +206,12 @@ impl Path<'_> {
             match &failover.standbys[..] {
                 [] => self.findings.add(
                     "standby",
-                    State::Warning,
+                    CheckState::Warning,
                     format!("{address} has none. Let the class's nodeSelector match another node."),
                 ),
                 standbys => self.findings.add(
                     "standby",
-                    State::Ok,
+                    CheckState::Ok,
                     format!("{address}: {}", join(standbys.iter().map(|one| &one.node))),
                 ),
             }
@@ -227,12 +234,12 @@ impl Path<'_> {
                     continue;
                 };
                 let state = match (is_true(ready), is_broken) {
-                    (true, _) => State::Ok,
-                    (false, false) => State::Warning,
-                    (false, true) => State::Broken,
+                    (true, _) => CheckState::Ok,
+                    (false, false) => CheckState::Warning,
+                    (false, true) => CheckState::Broken,
                 };
-                // The peer's own words are nearer to the cause.
-                fault.take_if(|_| state == State::Broken);
+                // A broken peer's message is nearer to the cause, so it replaces the claim's.
+                fault.take_if(|_| state == CheckState::Broken);
                 self.findings.add(
                     "BGP sessions",
                     state,
@@ -240,19 +247,21 @@ impl Path<'_> {
                 );
             }
         }
-        fault.into_iter().for_each(|why| self.findings.add("BGP sessions", State::Broken, why));
+        fault
+            .into_iter()
+            .for_each(|why| self.findings.add("BGP sessions", CheckState::Broken, why));
         Ok(())
     }
 
     async fn endpoints(&mut self) -> Result<()> {
         let mut details = Vec::from_iter(self.blamed_on(READY, &OF_THE_PODS));
-        let mut state = if details.is_empty() { State::Ok } else { State::Broken };
+        let mut state = if details.is_empty() { CheckState::Ok } else { CheckState::Broken };
         for one in workload::attached(self.claim) {
-            let verdict = pods::behind(self.cluster, &one).await?;
-            if verdict.is_err() && state == State::Ok {
-                state = State::Warning;
+            let summary = pods::behind(self.cluster, &one).await?;
+            if summary.is_err() && state == CheckState::Ok {
+                state = CheckState::Warning;
             }
-            let (Ok(words) | Err(words)) = verdict;
+            let (Ok(words) | Err(words)) = summary;
             details.push(format!("{one} {words}."));
         }
         self.findings.add("endpoints", state, details.join(" "));
@@ -261,23 +270,23 @@ impl Path<'_> {
 
     async fn drops(&mut self) -> Result<()> {
         let (state, detail) = match if_allowed(agents::pods(self.cluster, "agent").await)? {
-            None => (State::Unknown, NEEDS_ADMIN.into()),
+            None => (CheckState::Unknown, NEEDS_ADMIN.into()),
             Some(agents) => self
                 .count_drops(&agents)
                 .await
-                .unwrap_or_else(|error| (State::Unknown, describe(&error))),
+                .unwrap_or_else(|error| (CheckState::Unknown, describe(&error))),
         };
         self.findings.add("drops", state, detail);
         Ok(())
     }
 
-    async fn count_drops(&self, agents: &[Pod]) -> Result<(State, String)> {
+    async fn count_drops(&self, agents: &[Pod]) -> Result<(CheckState, String)> {
         let (addresses, earlier) =
             (self.claim.addresses(), Sample::take(self.cluster, agents).await?);
         let total: u64 =
             addresses.iter().map(|ip| earlier.total(*ip, |counts| counts.dropped_packets)).sum();
         if total == 0 {
-            return Ok((State::Ok, "None.".into()));
+            return Ok((CheckState::Ok, "None.".into()));
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
         let sample = Sample::take(self.cluster, agents).await?;
@@ -286,12 +295,13 @@ impl Path<'_> {
         let reasons = join(sample.drops(&earlier).keys());
         Ok(match rate > 0.0 {
             true => (
-                State::Warning,
+                CheckState::Warning,
                 format!("{:.0} a second now. The nodes are dropping for: {reasons}.", rate.ceil()),
             ),
-            false => {
-                (State::Ok, format!("{total} since it was claimed, and none in the last second."))
-            }
+            false => (
+                CheckState::Ok,
+                format!("{total} since it was claimed, and none in the last second."),
+            ),
         })
     }
 }

@@ -9,18 +9,19 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use kube::core::Selector;
-use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED, find};
-use lodestone_api::{EgressIdentity, TargetKind};
+use lodestone_api::condition::{SERVICE_ATTACHED, find};
+use lodestone_api::{EgressIdentity, Reason, TargetKind};
 
 use crate::agents::is_ready;
 use crate::cluster::{Cluster, select};
 use crate::output::join;
 use crate::workload::Workload;
 
-/// The rest of a sentence about the workload. `Err` is a likely mistake.
-pub type Verdict = Result<String, String>;
+/// A description of a workload's pods, worded to follow the workload's name. `Err` marks a likely
+/// mistake.
+pub type PodSummary = Result<String, String>;
 
-pub async fn behind(cluster: &Cluster, workload: &Workload) -> Result<Verdict> {
+pub async fn behind(cluster: &Cluster, workload: &Workload) -> Result<PodSummary> {
     match workload.kind {
         TargetKind::Service => of_service(cluster, &workload.name).await,
         TargetKind::EgressIdentity => of_identity(cluster.api().get(&workload.name).await?),
@@ -28,7 +29,7 @@ pub async fn behind(cluster: &Cluster, workload: &Workload) -> Result<Verdict> {
     }
 }
 
-fn of_identity(EgressIdentity { spec, status, .. }: EgressIdentity) -> Result<Verdict> {
+fn of_identity(EgressIdentity { spec, status, .. }: EgressIdentity) -> Result<PodSummary> {
     let (selector, status) = (Selector::try_from(spec.pod_selector)?, status.unwrap_or_default());
     let share = format!("is used by {} of {} selected pods", status.pods, status.selected_pods);
     Ok(match &status.overridden_by[..] {
@@ -38,23 +39,23 @@ fn of_identity(EgressIdentity { spec, status, .. }: EgressIdentity) -> Result<Ve
     })
 }
 
-async fn of_service(cluster: &Cluster, name: &str) -> Result<Verdict> {
+async fn of_service(cluster: &Cluster, name: &str) -> Result<PodSummary> {
     let Service { spec, status, .. } = cluster.api().get(name).await?;
-    let verdict = of_endpoints(cluster, name, spec.unwrap_or_default()).await?;
-    Ok(with_datapath(verdict, status.unwrap_or_default()))
+    let summary = of_endpoints(cluster, name, spec.unwrap_or_default()).await?;
+    Ok(with_datapath(summary, status.unwrap_or_default()))
 }
 
-fn with_datapath(verdict: Verdict, status: ServiceStatus) -> Verdict {
+fn with_datapath(summary: PodSummary, status: ServiceStatus) -> PodSummary {
     let attached = find(status.conditions.iter().flatten(), SERVICE_ATTACHED, None);
-    if attached.is_none_or(|attached| attached.reason != DELEGATED) {
-        return verdict;
+    if attached.is_none_or(|attached| attached.reason != Reason::Delegated) {
+        return summary;
     }
     let tell =
         |words| format!("is served by the CNI, whose drops are not counted here. It {words}");
-    verdict.map(tell).map_err(tell)
+    summary.map(tell).map_err(tell)
 }
 
-async fn of_endpoints(cluster: &Cluster, name: &str, spec: ServiceSpec) -> Result<Verdict> {
+async fn of_endpoints(cluster: &Cluster, name: &str, spec: ServiceSpec) -> Result<PodSummary> {
     let Some(selector) = spec.selector else {
         let its_own = ListParams::default().labels(&format!("kubernetes.io/service-name={name}"));
         let slices = select(&cluster.api::<EndpointSlice>(), its_own).await?;
@@ -74,8 +75,9 @@ async fn of_endpoints(cluster: &Cluster, name: &str, spec: ServiceSpec) -> Resul
 
 const PORTS_SHOWN: usize = 8;
 
-/// A pod need not declare its ports, but one that declares any seldom leaves out its Service's.
-fn ports(ports: &[ServicePort], pods: &[Pod]) -> Verdict {
+/// Describes the Service's ports, and flags a target port that its pods do not declare. Pods need
+/// not declare ports, so this is flagged only if they declare some.
+fn ports(ports: &[ServicePort], pods: &[Pod]) -> PodSummary {
     let containers = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| &spec.containers);
     let declared = containers.flat_map(|container| container.ports.iter().flatten());
     let declared: BTreeSet<_> = declared.map(|port| port.container_port).collect();
@@ -114,6 +116,6 @@ mod tests {
             with_datapath(Err("has no pod".into()), status).unwrap_err()
         };
         assert_eq!(told("Attached"), "has no pod");
-        assert!(told(DELEGATED).starts_with("is served by the CNI"));
+        assert!(told("Delegated").starts_with("is served by the CNI"));
     }
 }

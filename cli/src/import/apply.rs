@@ -1,4 +1,5 @@
-//! Writes a plan. What exists is left as it is, so a second run finishes the first.
+//! Writes an import to the cluster. Existing objects are left alone, so a second run finishes an
+//! interrupted one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,10 +8,10 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Namespace, Pod, Service};
 use kube::{Api, ResourceExt};
 use lodestone_api::condition::{BOUND, READY, is_true};
-use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass};
+use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass, Reason};
 use serde::Serialize;
 
-use super::plan::{Edit, Plan};
+use super::plan::{Edit, ImportPlan};
 use super::source::{name, namespace};
 use crate::cluster::{Cluster, Object, describe, list, merge};
 use crate::output::{join, plain, say};
@@ -18,7 +19,7 @@ use crate::wait;
 
 const AT_ONCE: usize = 16;
 
-pub async fn apply(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
+pub async fn apply(cluster: &Cluster, plan: &ImportPlan<'_>) -> Result<()> {
     check(cluster, plan).await.context("nothing was changed")?;
     let within = |namespace: Option<String>| cluster.within(&namespace.unwrap_or_default());
     let edits = |first| plan.edits.values().filter(move |edit| edit.comes_first == first);
@@ -31,7 +32,7 @@ pub async fn apply(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
                 let class: PublicIPClass = cluster.all().get(name).await?;
                 let ready = class.condition(READY);
                 Ok(wait::unless(
-                    ready.is_some_and(|c| is_true(c) || c.reason == "Paused"),
+                    ready.is_some_and(|c| is_true(c) || c.reason == Reason::Paused),
                     ready.map_or("", |c| &c.message),
                 ))
             })
@@ -41,7 +42,7 @@ pub async fn apply(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
     each(plan.public_ips.values(), async |one| create(cluster.all(), one).await).await?;
     each(plan.claims.values(), async |one| create(within(one.namespace()).api(), one).await)
         .await?;
-    // A pod that names an unbound claim has no way out.
+    // Wait for the claims first, because a pod that names an unbound claim can send nothing.
     for (namespace, name) in plan.claims.keys() {
         cluster
             .within(namespace)
@@ -53,8 +54,9 @@ pub async fn apply(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
     each(edits(false), async |one| edit(cluster, one).await).await
 }
 
-/// A Service that named another's claim of the same name would change its address.
-async fn check(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
+/// Refuses an import that collides with existing objects. If a Service named an unrelated claim of
+/// the same name, its address would change.
+async fn check(cluster: &Cluster, plan: &ImportPlan<'_>) -> Result<()> {
     let planned: BTreeMap<_, _> =
         plan.public_ips.values().map(|one| (one.name_any(), &one.spec.claim_ref)).collect();
     for existing in list(&cluster.all::<PublicIP>()).await? {
@@ -95,7 +97,7 @@ async fn check(cluster: &Cluster, plan: &Plan<'_>) -> Result<()> {
     Ok(())
 }
 
-/// One that fails does not stop the others of its kind.
+/// Writes every object of one kind, even if some fail, and then fails if any did.
 async fn each<T>(
     all: impl IntoIterator<Item = T>,
     write: impl AsyncFn(T) -> Result<String>,

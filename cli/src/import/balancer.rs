@@ -6,22 +6,22 @@ use std::ops::RangeInclusive;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use lodestone_api::address::{RangeError, networks, parse_ranges, parts};
-use lodestone_api::condition::{DELEGATED, SERVICE_ATTACHED};
+use lodestone_api::condition::SERVICE_ATTACHED;
 use lodestone_api::{
-    CLAIM_ANNOTATION, CLASS_LABEL, LOAD_BALANCER_CLASS, Parameters, PublicIPClassSpec,
+    CLAIM_ANNOTATION, CLASS_LABEL, LOAD_BALANCER_CLASS, Parameters, PublicIPClassSpec, Reason,
     SHARING_KEY_ANNOTATION, Sharing,
 };
 use serde_json::Value;
 
-use super::plan::{Plan, class_spec};
-use super::source::{Objects, items, name, namespace, text};
+use super::plan::{ImportPlan, class_spec};
+use super::source::{Objects, annotation, items, name, namespace, reported, text};
 use super::{cozy_proxy, selectors};
 use crate::output::join;
 
 pub struct Balancer {
-    /// As in its provisioner's name.
+    /// The load balancer's name, as in the name of its provisioner.
     pub name: &'static str,
-    /// These hold addresses.
+    /// The annotations by which a Service asks for specific addresses.
     pub pins: &'static [&'static str],
     pub sharing_keys: &'static [&'static str],
     /// Annotations that the controller removes, or that can no longer be added.
@@ -29,17 +29,17 @@ pub struct Balancer {
     pub selects_by_label: bool,
 }
 
-pub struct Pool<'a> {
+pub struct SourcePool<'a> {
     pub object: &'a Value,
     pub ranges: Vec<RangeInclusive<IpAddr>>,
-    /// The class of Lodestone's own that would take its place.
+    /// The spec of the Lodestone class that would replace the pool.
     pub spec: PublicIPClassSpec,
-    /// Those of each advertisement, where any one is enough.
+    /// The node selectors of all the pool's advertisements. A node needs to match only one.
     pub nodes: Vec<LabelSelector>,
 }
 
-impl<'a> Pool<'a> {
-    /// `None` for one that a class has made.
+impl<'a> SourcePool<'a> {
+    /// Returns `None` for a pool that Lodestone generated from a class, which needs no import.
     pub fn new(object: &'a Value) -> Option<Self> {
         let is_rendered = items(&object["metadata"]["ownerReferences"])
             .any(|owner| owner["kind"] == "PublicIPClass");
@@ -51,7 +51,7 @@ impl<'a> Pool<'a> {
         })
     }
 
-    /// Both projects take `10.1.2.3/8` for its network.
+    /// Adds an entry's ranges. Like MetalLB and Cilium, it reads `10.1.2.3/8` as `10.0.0.0/8`.
     pub fn add_range(&mut self, entry: &str) -> Result<(), RangeError> {
         for range in parse_ranges(entry) {
             let range = match range {
@@ -68,7 +68,7 @@ impl<'a> Pool<'a> {
         Ok(())
     }
 
-    /// With no selectors, an advertisement is for every node.
+    /// Adds an advertisement's node selectors. An advertisement without any applies to every node.
     pub fn add_nodes(&mut self, selectors: Vec<LabelSelector>) {
         self.nodes.extend(if selectors.is_empty() {
             vec![LabelSelector::default()]
@@ -79,7 +79,7 @@ impl<'a> Pool<'a> {
 }
 
 impl Balancer {
-    pub fn translate(&self, objects: &Objects, pools: Vec<Pool>, plan: &mut Plan) {
+    pub fn translate(&self, objects: &Objects, pools: Vec<SourcePool>, plan: &mut ImportPlan) {
         let pools: Vec<_> = pools
             .into_iter()
             .map(|pool| (pool.ranges.clone(), self.add_classes(pool, plan)))
@@ -131,8 +131,12 @@ impl Balancer {
         }
     }
 
-    /// Returns the class that the pool's addresses go into.
-    fn add_classes(&self, Pool { object, mut spec, nodes, .. }: Pool, plan: &mut Plan) -> String {
+    /// Adds the classes for a pool, and returns the name of the one that gets its addresses.
+    fn add_classes(
+        &self,
+        SourcePool { object, mut spec, nodes, .. }: SourcePool,
+        plan: &mut ImportPlan,
+    ) -> String {
         let pool = name(object);
         spec.parameters.node_selector = selectors::any_of(&nodes).unwrap_or_else(|()| {
             plan.notes.add(object, "the nodes that announce it", selectors::TOO_MANY);
@@ -166,7 +170,7 @@ impl Balancer {
         plan.add_class(&format!("{}-{pool}", self.name), backends)
     }
 
-    fn add_claim(&self, group: &Group, class: &str, plan: &mut Plan) {
+    fn add_claim(&self, group: &Group, class: &str, plan: &mut ImportPlan) {
         let first = group.services[0];
         let named =
             group.services.iter().find_map(|service| annotation(service, &[CLAIM_ANNOTATION]));
@@ -179,7 +183,7 @@ impl Balancer {
         };
         let key = key.filter(|_| !plan.is_direct);
         let Some(claim) =
-            plan.hold(first, (namespace(first), claim_name), class, &group.addresses, sharing)
+            plan.reserve(first, (namespace(first), claim_name), class, &group.addresses, sharing)
         else {
             return;
         };
@@ -187,12 +191,12 @@ impl Balancer {
             key.map(|key| [(SHARING_KEY_ANNOTATION.into(), key.into())].into());
         for service in &group.services {
             plan.edit(service).claims = vec![claim_name.into()];
-            let marks = self
+            let stale_keys = self
                 .pins
                 .iter()
                 .chain(self.obsolete)
                 .filter(|key| annotation(service, &[key]).is_some());
-            let fields = marks.map(|key| format!("metadata.annotations[{key}]"));
+            let fields = stale_keys.map(|key| format!("metadata.annotations[{key}]"));
             let fields = fields.chain(
                 service["spec"]["loadBalancerIP"].as_str().map(|_| "spec.loadBalancerIP".into()),
             );
@@ -216,16 +220,17 @@ impl Balancer {
         }
     }
 
-    /// Services that share an address, however they came to.
-    fn groups<'a>(&self, objects: &'a Objects, plan: &Plan) -> Vec<Group<'a>> {
+    /// Groups the Services that share an address, directly or through another Service.
+    fn groups<'a>(&self, objects: &'a Objects, plan: &ImportPlan) -> Vec<Group<'a>> {
         let is_theirs = |service: &&Value| {
             service["spec"]["type"] == "LoadBalancer"
                 && service["spec"]["loadBalancerClass"] != LOAD_BALANCER_CLASS
         };
         let is_served_by_us = |service: &Value| {
             let status = &service["status"];
-            let is_delegated = items(&status["conditions"])
-                .any(|one| one["type"] == SERVICE_ATTACHED && one["reason"] == DELEGATED);
+            let is_delegated = items(&status["conditions"]).any(|one| {
+                one["type"] == SERVICE_ATTACHED && one["reason"] == Reason::Delegated.as_str()
+            });
             let mut ingress = items(&status["loadBalancer"]["ingress"]);
             annotation(service, &[CLAIM_ANNOTATION]).is_some()
                 && (is_delegated || ingress.any(|entry| entry["ipMode"] == "Proxy"))
@@ -272,18 +277,4 @@ impl Balancer {
 struct Group<'a> {
     services: Vec<&'a Value>,
     addresses: BTreeSet<IpAddr>,
-}
-
-/// The only record of what was allocated.
-pub fn reported(service: &Value) -> BTreeSet<IpAddr> {
-    items(&service["status"]["loadBalancer"]["ingress"])
-        .flat_map(|entry| text(&entry["ip"]).parse())
-        .collect()
-}
-
-/// The first of these that it has.
-pub fn annotation<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
-    keys.iter()
-        .map(|key| text(&object["metadata"]["annotations"][key]))
-        .find(|value| !value.is_empty())
 }

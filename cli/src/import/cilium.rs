@@ -4,9 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use lodestone_api::{Bgp, CLASS_LABEL, Community, L2, PublicIPPeerSpec};
 use serde_json::Value;
 
-use super::balancer::{Balancer, Pool};
+use super::balancer::{Balancer, SourcePool};
 use super::fields::{Fields, Notes};
-use super::plan::{Plan, peer_spec};
+use super::plan::{ImportPlan, peer_spec};
 use super::selectors;
 use super::source::{Kind, Objects, SERVICE, name};
 
@@ -42,7 +42,7 @@ const CILIUM: Balancer = Balancer {
 };
 const FOR_EVERY_SERVICE: &str = "A class announces all its addresses alike.";
 
-pub fn translate(objects: &Objects, plan: &mut Plan) {
+pub fn translate(objects: &Objects, plan: &mut ImportPlan) {
     let notes = plan.notes;
     let mut pools: Vec<_> =
         objects.of("CiliumLoadBalancerIPPool").filter_map(|object| pool(object, notes)).collect();
@@ -68,8 +68,8 @@ pub fn translate(objects: &Objects, plan: &mut Plan) {
     CILIUM.translate(objects, pools, plan);
 }
 
-fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<Pool<'a>> {
-    let mut pool = Pool::new(object)?;
+fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<SourcePool<'a>> {
+    let mut pool = SourcePool::new(object)?;
     let mut fields = notes.spec(object);
     // An unquoted No is a boolean to YAML.
     let skips_ends = fields
@@ -117,7 +117,7 @@ fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<Pool<'a>> {
     Some(pool)
 }
 
-fn add_l2(mut fields: Fields, pools: &mut [Pool]) {
+fn add_l2(mut fields: Fields, pools: &mut [SourcePool]) {
     if !fields.take("loadBalancerIPs").unwrap_or(false) {
         return fields.give_up(
             "loadBalancerIPs",
@@ -189,7 +189,7 @@ fn add_route(mut fields: Fields, bgp: &mut Option<Bgp>) {
     }
 }
 
-fn add_peers(object: &Value, objects: &Objects, plan: &mut Plan) {
+fn add_peers(object: &Value, objects: &Objects, plan: &mut ImportPlan) {
     let notes = plan.notes;
     let mut fields = notes.spec(object);
     let nodes: Option<LabelSelector> = fields.take("nodeSelector");

@@ -1,4 +1,5 @@
-//! Reads a spec so that no field is dropped in silence: whatever is not taken is listed.
+//! Reads a spec field by field, and notes every field that is left over, so none is dropped
+//! silently.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -8,7 +9,8 @@ use serde_json::{Map, Value};
 
 use super::source::{name, namespace, text};
 
-/// A note never quotes a field that it has not understood, as that may be a password.
+/// What the import tells the user. A note never quotes an unknown field's value, which may be a
+/// password.
 #[derive(Default)]
 pub struct Notes(RefCell<BTreeSet<String>>);
 
@@ -82,12 +84,12 @@ impl<'a> Fields<'a> {
         values.into_iter().enumerate().map(item).collect()
     }
 
-    /// For those that make no difference to Lodestone.
+    /// Discards fields that make no difference to Lodestone, without a note.
     pub fn skip(&mut self, fields: &[&str]) {
         self.rest.retain(|field, _| !fields.contains(&&**field));
     }
 
-    /// One note stands for all that is left.
+    /// Adds one note, and discards the remaining fields so that they get no notes of their own.
     pub fn give_up(&mut self, field: &str, note: impl AsRef<str>) {
         self.note(field, note);
         self.rest.clear();

@@ -8,7 +8,7 @@ use lodestone_api::{CLAIM_ANNOTATION, EgressMode, Sharing};
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use super::plan::{Plan, class_spec};
+use super::plan::{ImportPlan, class_spec};
 use super::source::{Kind, Objects, POD, items, name, namespace, text};
 
 const GROUP: &str = "kubeovn.io";
@@ -23,20 +23,20 @@ pub const KINDS: [Kind; 9] = [
     (GROUP, "Vpc"),
     POD,
 ];
-/// Its pods' traffic crosses their nodes. That of any other VPC needs a gateway pod.
+/// The default VPC, whose pods' traffic crosses their nodes. Any other VPC needs a gateway pod.
 const DEFAULT_VPC: &str = "ovn-cluster";
 const IDENTITY_LABEL: &str = "network.cozystack.io/identity";
 
-/// Who has an address.
+/// What a kube-ovn rule gives an address to.
 #[derive(PartialEq)]
 enum User {
-    WholePod(Value),
+    OneToOnePod(Value),
     Pod(Value),
     Namespace(String),
     Vpc { name: String, namespace: String },
 }
 
-pub fn translate(objects: &Objects, plan: &mut Plan) {
+pub fn translate(objects: &Objects, plan: &mut ImportPlan) {
     let notes = plan.notes;
     let mut rules = BTreeMap::<_, Vec<_>>::new();
     for rule in
@@ -65,8 +65,14 @@ pub fn translate(objects: &Objects, plan: &mut Plan) {
     });
 }
 
-/// An address goes whole or not at all, since nodes drop the packets of one that they hold.
-fn translate_eip(eip: &Value, rules: &[&Value], objects: &Objects, plan: &mut Plan) -> Option<()> {
+/// Imports an address with all of its rules, or not at all. Nodes drop the packets of an address
+/// that Lodestone holds, so a rule left with kube-ovn would stop working.
+fn translate_eip(
+    eip: &Value,
+    rules: &[&Value],
+    objects: &Objects,
+    plan: &mut ImportPlan,
+) -> Option<()> {
     let notes = plan.notes;
     let mut fields = notes.spec(eip);
     fields.skip(&["macAddress", "v4Ip", "v6Ip"]);
@@ -98,7 +104,7 @@ fn translate_eip(eip: &Value, rules: &[&Value], objects: &Objects, plan: &mut Pl
         return None;
     }
     let home = match users.first() {
-        Some(User::WholePod(pod) | User::Pod(pod)) => namespace(pod),
+        Some(User::OneToOnePod(pod) | User::Pod(pod)) => namespace(pod),
         Some(User::Namespace(namespace) | User::Vpc { namespace, .. }) => namespace,
         None => {
             notes.add(
@@ -111,7 +117,7 @@ fn translate_eip(eip: &Value, rules: &[&Value], objects: &Objects, plan: &mut Pl
     };
     let (key, class) =
         ((home, name(eip)), plan.add_class(&format!("lodestone-{subnet}"), class_spec()));
-    plan.hold(eip, key, &class, &addresses, Sharing::Exclusive)?;
+    plan.reserve(eip, key, &class, &addresses, Sharing::Exclusive)?;
     notes.add(
         eip,
         "metadata",
@@ -123,7 +129,7 @@ fn translate_eip(eip: &Value, rules: &[&Value], objects: &Objects, plan: &mut Pl
         match_expressions: None,
     };
     match users.first() {
-        Some(User::WholePod(pod)) => {
+        Some(User::OneToOnePod(pod)) => {
             plan.edit(pod).claims.push(key.1.into());
             notes.add(
                 rules[0],
@@ -160,7 +166,7 @@ fn translate_eip(eip: &Value, rules: &[&Value], objects: &Objects, plan: &mut Pl
     Some(())
 }
 
-fn user(rule: &Value, objects: &Objects, plan: &Plan) -> Option<User> {
+fn user(rule: &Value, objects: &Objects, plan: &ImportPlan) -> Option<User> {
     let mut fields = plan.notes.spec(rule);
     fields.skip(&["ovnEip", "type"]);
     if rule["kind"] == "OvnDnatRule" {
@@ -191,7 +197,7 @@ fn user(rule: &Value, objects: &Objects, plan: &Plan) -> Option<User> {
                  network, or the address cannot reach it.",
             );
         }
-        return pod(&mut fields, objects).map(User::WholePod);
+        return pod(&mut fields, objects).map(User::OneToOnePod);
     }
     if rule["spec"]["ipName"].is_string() && vpc == DEFAULT_VPC {
         return pod(&mut fields, objects).map(User::Pod);
@@ -221,7 +227,8 @@ fn user(rule: &Value, objects: &Objects, plan: &Plan) -> Option<User> {
     }
 }
 
-/// An IP object is named `pod.namespace`, and more for a second network.
+/// Finds the pod that a rule names. kube-ovn names an IP object `pod.namespace`, with a suffix for
+/// a second network.
 fn pod(fields: &mut Fields, objects: &Objects) -> Option<Value> {
     let (ip_name, addresses) = (fields.text("ipName"), [fields.text("v4Ip"), fields.text("v6Ip")]);
     let is_a_pods = fields.text("ipType").as_deref() != Some("vip");
@@ -242,7 +249,7 @@ fn pod(fields: &mut Fields, objects: &Objects) -> Option<Value> {
         fields.give_up("ipName", "It names no pod that can be found.");
         return None;
     };
-    // For a virtual machine, the name is the machine's.
+    // For a virtual machine, kube-ovn records the machine's name and not its launcher pod's.
     let launcher = || {
         objects
             .in_namespace("Pod", namespace)

@@ -9,9 +9,9 @@ use lodestone_api::address::networks;
 use lodestone_api::{Aggregate, Community, RouteAttributes};
 use serde_json::Value;
 
-use super::balancer::{Balancer, Pool};
+use super::balancer::{Balancer, SourcePool};
 use super::fields::{Fields, Notes};
-use super::plan::{PEER_LABEL, Plan};
+use super::plan::{ImportPlan, PEER_LABEL};
 use super::source::{Kind, Objects, SERVICE, items, name, text};
 use super::{metallb_peers, selectors};
 
@@ -33,11 +33,11 @@ const METALLB: Balancer = Balancer {
     obsolete: &["metallb.io/address-pool", "metallb.universe.tf/address-pool"],
     selects_by_label: false,
 };
-/// What a class's schema takes.
+/// The limits of a class's schema.
 const MAX_EXCLUDED: usize = 1024;
 const MAX_AGGREGATES: usize = 64;
 
-pub fn translate(objects: &Objects, plan: &mut Plan) {
+pub fn translate(objects: &Objects, plan: &mut ImportPlan) {
     let notes = plan.notes;
     let mut pools: Vec<_> =
         objects.of("IPAddressPool").filter_map(|object| pool(object, notes)).collect();
@@ -63,7 +63,7 @@ pub fn translate(objects: &Objects, plan: &mut Plan) {
     let mut peers_by_pool = BTreeMap::<&str, Vec<Vec<String>>>::new();
     for object in objects.of("BGPAdvertisement") {
         let mut fields = notes.spec(object);
-        let route = Route::read(&mut fields, objects);
+        let route = Advertisement::read(&mut fields, objects);
         let peers: Vec<String> = fields.list("peers");
         for pool in advertised(&mut fields, &mut pools) {
             route.add_to(pool, &fields);
@@ -87,8 +87,8 @@ pub fn translate(objects: &Objects, plan: &mut Plan) {
     METALLB.translate(objects, pools, plan);
 }
 
-fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<Pool<'a>> {
-    let mut pool = Pool::new(object)?;
+fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<SourcePool<'a>> {
+    let mut pool = SourcePool::new(object)?;
     let mut fields = notes.spec(object);
     let read =
         fields.list::<String>("addresses").iter().try_for_each(|entry| pool.add_range(entry));
@@ -116,7 +116,7 @@ fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<Pool<'a>> {
         (allocation.list::<String>("namespaces"), allocation.list("namespaceSelectors"));
     let by_name = (!named.is_empty()).then(|| selectors::one_of(selectors::NAMESPACE_NAME, named));
     selected.extend(by_name.clone());
-    // To err is to close it, and not to open it.
+    // If the selectors cannot be merged, admit too few namespaces rather than too many.
     pool.spec.namespace_selector = selectors::any_of(&selected).unwrap_or_else(|()| {
         allocation.note(
             "namespaceSelectors",
@@ -129,7 +129,7 @@ fn pool<'a>(object: &'a Value, notes: &Notes) -> Option<Pool<'a>> {
 }
 
 /// The IPv4 addresses that end in 0 or 255.
-fn buggy(pool: &Pool) -> impl Iterator<Item = IpAddr> {
+fn buggy(pool: &SourcePool) -> impl Iterator<Item = IpAddr> {
     pool.ranges.iter().flat_map(|range| {
         let number =
             |ip: &IpAddr| if let IpAddr::V4(ip) = ip { Some(ip.to_bits() >> 8) } else { None };
@@ -144,12 +144,16 @@ fn buggy(pool: &Pool) -> impl Iterator<Item = IpAddr> {
     })
 }
 
-/// The pools that an advertisement is for, which it adds its nodes to. Naming none means all.
-fn advertised<'p, 'a>(fields: &mut Fields, pools: &'p mut [Pool<'a>]) -> Vec<&'p mut Pool<'a>> {
+/// Returns the pools that an advertisement applies to, after adding its nodes to them. An
+/// advertisement that names no pool applies to all.
+fn advertised<'p, 'a>(
+    fields: &mut Fields,
+    pools: &'p mut [SourcePool<'a>],
+) -> Vec<&'p mut SourcePool<'a>> {
     let (named, selected): (Vec<String>, Vec<LabelSelector>) =
         (fields.list("ipAddressPools"), fields.list("ipAddressPoolSelectors"));
     let nodes: Vec<LabelSelector> = fields.list("nodeSelectors");
-    let is_chosen = |pool: &&mut Pool| {
+    let is_chosen = |pool: &&mut SourcePool| {
         named.is_empty() && selected.is_empty()
             || named.iter().any(|one| one.trim() == name(pool.object))
             || selected.iter().any(|selector| selectors::matches(selector, pool.object))
@@ -162,13 +166,14 @@ fn advertised<'p, 'a>(fields: &mut Fields, pools: &'p mut [Pool<'a>]) -> Vec<&'p
     chosen
 }
 
-struct Route {
+struct Advertisement {
     attributes: RouteAttributes,
-    /// Each family's field, and its prefix length if that is not a host's.
+    /// For each family, the name of its field and the aggregation length, unless that is a host
+    /// route's.
     lengths: [(&'static str, Option<u8>); 2],
 }
 
-impl Route {
+impl Advertisement {
     fn read(fields: &mut Fields, objects: &Objects) -> Self {
         let mut communities = Vec::new();
         for entry in fields.list::<String>("communities") {
@@ -194,7 +199,7 @@ impl Route {
         Self { attributes, lengths }
     }
 
-    fn add_to(&self, pool: &mut Pool, fields: &Fields) {
+    fn add_to(&self, pool: &mut SourcePool, fields: &Fields) {
         let bgp = pool.spec.parameters.bgp.get_or_insert_default();
         for network in pool.ranges.iter().flat_map(|range| networks(*range.start(), *range.end())) {
             let (field, Some(length)) = self.lengths[usize::from(network.addr().is_ipv6())] else {

@@ -4,12 +4,12 @@ use lodestone_api::{Bfd, PublicIPPeerSpec};
 use serde_json::Value;
 
 use super::fields::{Fields, Notes};
-use super::plan::{Plan, peer_spec};
+use super::plan::{ImportPlan, peer_spec};
 use super::selectors;
 use super::source::{Objects, name};
 use crate::cluster::duration;
 
-pub fn translate(objects: &Objects, plan: &mut Plan) {
+pub fn translate(objects: &Objects, plan: &mut ImportPlan) {
     for object in objects.of("BGPPeer") {
         if let Some(spec) = peer(object, objects, plan.notes) {
             plan.add_peer(object, name(object), spec);
@@ -53,7 +53,7 @@ fn peer(object: &Value, objects: &Objects, notes: &Notes) -> Option<PublicIPPeer
     {
         fields.note("keepaliveTime", "Lodestone's is a third of the hold time.");
     }
-    // Both are always on.
+    // Lodestone always has graceful restart and both address families.
     fields.skip(&["enableGracefulRestart", "dualStackAddressFamily"]);
     spec.node_selector = selectors::any_of(&fields.list("nodeSelectors")).unwrap_or_else(|()| {
         fields.note("nodeSelectors", selectors::TOO_MANY);
@@ -70,7 +70,7 @@ fn peer(object: &Value, objects: &Objects, notes: &Notes) -> Option<PublicIPPeer
     Some(spec)
 }
 
-/// `None` for zero too, which is MetalLB's default.
+/// Reads a duration in seconds. Zero asks MetalLB for its default, so it gives `None`.
 fn seconds(fields: &mut Fields, field: &str) -> Option<u16> {
     let time = duration(&fields.text(field)?).ok().and_then(|time| time.as_secs().try_into().ok());
     if time.is_none() {

@@ -18,9 +18,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use self::fields::Notes;
-use self::plan::Plan;
+use self::plan::ImportPlan;
 use self::source::Objects;
-use crate::cluster::Connection;
+use crate::cluster::ConnectionFlags;
 use crate::output::{Output, plain};
 
 #[derive(clap::Args)]
@@ -49,8 +49,8 @@ enum Project {
 }
 
 impl Import {
-    pub async fn run(self, connection: &Connection) -> Result<()> {
-        let (kinds, translate): (&[_], fn(&Objects, &mut Plan)) = match self.project {
+    pub async fn run(self, connection: &ConnectionFlags) -> Result<()> {
+        let (kinds, translate): (&[_], fn(&Objects, &mut ImportPlan)) = match self.project {
             Project::Metallb => (&metallb::KINDS, metallb::translate),
             Project::Cilium => (&cilium::KINDS, cilium::translate),
             Project::KubeOvn => (&kube_ovn::KINDS, kube_ovn::translate),
@@ -62,7 +62,7 @@ impl Import {
             files => Objects::from_files(files, kinds, namespace)?,
         };
         let notes = Notes::default();
-        let mut plan = Plan::new(&notes, namespace, self.direct);
+        let mut plan = ImportPlan::new(&notes, namespace, self.direct);
         translate(&objects, &mut plan);
         let lines = notes.lines();
         if !lines.is_empty() {

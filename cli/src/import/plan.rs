@@ -1,4 +1,4 @@
-//! What an import comes to.
+//! The objects that an import creates and edits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,36 +16,37 @@ use super::fields::Notes;
 use super::source::{name, namespace, text};
 use crate::claims::family_of;
 
-/// On a peer, so that a class can select it by name.
+/// The label with a peer's name, by which a class can select it.
 pub const PEER_LABEL: &str = "network.cozystack.io/peer";
-/// On the nodes whose agents may connect while the old speaker runs.
+/// The label of the nodes whose agents may open BGP sessions while the old speaker runs.
 const SPEAKER_LABEL: &str = "network.cozystack.io/speaks-bgp";
 
-pub struct Plan<'a> {
+pub struct ImportPlan<'a> {
     pub notes: &'a Notes,
-    /// For what belongs to none.
+    /// The namespace for claims whose source has none.
     pub namespace: &'a str,
     pub is_direct: bool,
     pub classes: BTreeMap<String, PublicIPClass>,
     pub peers: Vec<PublicIPPeer>,
     pub public_ips: BTreeMap<IpAddr, PublicIP>,
-    /// These three are by namespace and name.
+    /// Claims and identities are keyed by namespace and name, and edits by kind as well.
     pub claims: BTreeMap<(String, String), PublicIPClaim>,
     pub identities: BTreeMap<(String, String), EgressIdentity>,
     pub edits: BTreeMap<(String, String, String), Edit>,
 }
 
-/// Marks for a Service or a pod.
+/// The claims and labels to add to a Service or a pod.
 pub struct Edit {
     pub object: Value,
     pub claims: Vec<String>,
     pub labels: BTreeMap<String, String>,
-    /// Cilium would take its address away if the class came before its label.
+    /// Whether the edit must precede the classes. Cilium would take a Service's address away if the
+    /// class came before the Service's label.
     pub comes_first: bool,
 }
 
 impl Edit {
-    /// A merge patch.
+    /// Returns the edit as a merge patch.
     pub fn patch(&self) -> Value {
         let mut metadata = json!({});
         if !self.claims.is_empty() {
@@ -57,8 +58,8 @@ impl Edit {
         json!({"metadata": metadata})
     }
 
-    /// A Service is whole, since `kubectl apply` would remove what is left out. A pod's spec is
-    /// not, since it may hold secrets.
+    /// Returns the edited object. A Service is written in full, because `kubectl apply` would
+    /// remove what is left out. A pod's spec is omitted, because it may hold secrets.
     fn manifest(&self) -> Value {
         let (object, patch) = (&self.object, self.patch());
         let mut manifest = json!({
@@ -66,24 +67,25 @@ impl Edit {
             "kind": object["kind"],
             "metadata": {"namespace": namespace(object), "name": name(object)},
         });
-        let is_whole = object["kind"] == "Service";
+        let is_service = object["kind"] == "Service";
         for field in ["annotations", "labels"] {
             let old =
-                object["metadata"][field].as_object().into_iter().flatten().filter(|_| is_whole);
-            let marks = old.chain(patch["metadata"][field].as_object().into_iter().flatten());
-            for (key, value) in marks.filter(|(key, _)| !key.starts_with("kubectl.kubernetes.io/"))
+                object["metadata"][field].as_object().into_iter().flatten().filter(|_| is_service);
+            let entries = old.chain(patch["metadata"][field].as_object().into_iter().flatten());
+            for (key, value) in
+                entries.filter(|(key, _)| !key.starts_with("kubectl.kubernetes.io/"))
             {
                 manifest["metadata"][field][key] = value.clone();
             }
         }
-        if is_whole {
+        if is_service {
             manifest["spec"] = object["spec"].clone();
         }
         manifest
     }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> ImportPlan<'a> {
     pub fn new(notes: &'a Notes, namespace: &'a str, is_direct: bool) -> Self {
         Self {
             notes,
@@ -119,8 +121,9 @@ impl<'a> Plan<'a> {
         self.peers.push(peer);
     }
 
-    /// Reserves `addresses` for a new claim, unless one of them or the name is spoken for.
-    pub fn hold(
+    /// Reserves `addresses` for a new claim, unless one of them or the claim's name is already
+    /// taken.
+    pub fn reserve(
         &mut self,
         source: &Value,
         key: (&str, &str),
@@ -153,7 +156,7 @@ impl<'a> Plan<'a> {
             };
             self.public_ips.insert(*ip, PublicIP::new(&object_name(*ip), spec));
         }
-        // With no className, its manifest holds through a switch.
+        // The claim has no className, so that its manifest stays valid after a switch.
         let spec = PublicIPClaimSpec {
             family: family_of(&Vec::from_iter(addresses.iter().copied()))?,
             public_ip_names: addresses.iter().copied().map(object_name).collect(),
@@ -193,7 +196,7 @@ impl<'a> Plan<'a> {
         self.edits.entry(key).or_insert_with(new)
     }
 
-    /// In the order in which they must be applied.
+    /// Returns all the manifests, in the order in which they must be applied.
     pub fn manifests(&self) -> Vec<Value> {
         let edits = |first| {
             self.edits.values().filter(move |edit| edit.comes_first == first).map(Edit::manifest)

@@ -1,4 +1,4 @@
-//! Other projects take lists of label selectors, and Lodestone one.
+//! Merges label selectors. Other projects take lists of them where Lodestone takes one.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +28,8 @@ pub fn requirements(selector: &LabelSelector) -> Vec<LabelSelectorRequirement> {
     labels.chain(selector.match_expressions.iter().flatten().cloned()).collect()
 }
 
-/// What any of them matches, where none at all matches everything. `Ok(None)` is everything.
+/// Merges selectors into one that matches what any of them does, or fails if no single selector
+/// can. `Ok(None)` matches everything, as an empty list does.
 pub fn any_of(selectors: &[LabelSelector]) -> Result<Option<LabelSelector>, ()> {
     let all: Vec<_> = selectors.iter().map(requirements).collect();
     if all.is_empty() || all.iter().any(Vec::is_empty) {

@@ -1,8 +1,9 @@
 //! The objects to import, from files or from a cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -21,7 +22,7 @@ pub const POD: Kind = ("", "Pod");
 
 const MAX_FILE_BYTES: usize = 512 << 20;
 
-/// By kind, namespace and name, so the order in a file does not matter, and nor does a repeat.
+/// Objects keyed by kind, namespace and name, so that order and repeats in a file do not matter.
 #[derive(Default)]
 pub struct Objects(BTreeMap<&'static str, BTreeMap<(String, String), Value>>);
 
@@ -48,6 +49,20 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
 pub fn labels(object: &Value) -> BTreeMap<String, String> {
     let all = object["metadata"]["labels"].as_object().into_iter().flatten();
     all.map(|(key, value)| (key.clone(), text(value).into())).collect()
+}
+
+/// Returns the addresses in a Service's status, which is the only record of what was allocated.
+pub fn reported(service: &Value) -> BTreeSet<IpAddr> {
+    items(&service["status"]["loadBalancer"]["ingress"])
+        .flat_map(|entry| text(&entry["ip"]).parse())
+        .collect()
+}
+
+/// Returns the value of the first of these annotations that the object has.
+pub fn annotation<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
+    keys.iter()
+        .map(|key| text(&object["metadata"]["annotations"][key]))
+        .find(|value| !value.is_empty())
 }
 
 impl Objects {
@@ -139,7 +154,7 @@ fn documents(path: &Path) -> Result<Vec<Value>> {
     let mut input: Box<dyn Read> =
         if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let options = serde_saphyr::options! {
-        // The lines around a mistake may hold a password.
+        // Errors quote no input, because the lines around a mistake may hold a password.
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_reader_input_bytes: Some(MAX_FILE_BYTES),
@@ -155,7 +170,7 @@ fn documents(path: &Path) -> Result<Vec<Value>> {
         .collect()
 }
 
-/// In its most stable version, if the cluster has the kind at all.
+/// Finds the most stable version of a kind, if the cluster has the kind at all.
 async fn find(cluster: &Cluster, group: &str, kind: &str) -> Result<Option<ApiResource>> {
     let resources = match discovery::group(&cluster.client, group).await {
         Err(kube::Error::Discovery(_)) => return Ok(None),

@@ -2,6 +2,8 @@
 //! while, so no step leaves it dark, and running the command again finishes an interrupted one.
 //! `docs/migration.md` has the order, and why.
 
+mod service;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -10,27 +12,24 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 use lodestone_api::address::object_name;
-use lodestone_api::condition::{BOUND, READY, SERVICE_PINNED, find, is_true};
+use lodestone_api::condition::{BOUND, READY, is_true};
 use lodestone_api::{
-    ALSO_IN_CLASS_ANNOTATION, LOAD_BALANCER_CLASS, PublicIP, PublicIPClass, PublicIPPhase,
-    SOURCE_RANGES_ANNOTATION, SWITCHING_ANNOTATION, TargetKind,
+    ALSO_IN_CLASS_ANNOTATION, LOAD_BALANCER_CLASS, PublicIP, PublicIPClass, PublicIPPhase, Reason,
+    SWITCHING_ANNOTATION, TargetKind,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
+use self::service::{UNCHANGED, class_of, is_switching, join_patch, leave_patch, pinned};
 use crate::cluster::{Cluster, annotation, duration, merge};
 use crate::output::{join, say};
-use crate::subject::Subject;
+use crate::subject::AddressOrClaim;
 use crate::wait;
 use crate::workload::{self, is_load_balancer};
-
-/// On a switched Service: the `loadBalancerClass` that the way back gives it.
-const FORMER_CLASS_ANNOTATION: &str = "network.cozystack.io/former-load-balancer-class";
-const UNCHANGED: &str = "{}";
 
 #[derive(clap::Args)]
 pub struct Switch {
     #[arg(value_name = "ADDRESS|CLAIM")]
-    subject: Subject,
+    subject: AddressOrClaim,
     /// The class to move to
     #[arg(long, value_name = "CLASS")]
     to: String,
@@ -54,7 +53,7 @@ impl Switch {
         let classes = cluster.all::<PublicIPClass>();
         let to = classes.get(&self.to).await?;
         if let Some(fault) =
-            to.condition(READY).filter(|ready| !is_true(ready) && ready.reason != "Paused")
+            to.condition(READY).filter(|ready| !is_true(ready) && ready.reason != Reason::Paused)
         {
             bail!("{}", fault.message);
         }
@@ -93,7 +92,7 @@ impl Switch {
                 continue;
             }
             let service: Service = cluster.api().get(&one.name).await?;
-            if is_load_balancer(&service) || is_marked(&service) {
+            if is_load_balancer(&service) || is_switching(&service) {
                 services.push(one.name);
             }
         }
@@ -110,7 +109,7 @@ impl Switch {
                 bail!("switch it from class {other} to one of Lodestone's own first")
             }
             (false, Some(from), _) => switching.to_backend(&from, &self.to).await?,
-            (false, None, _) => switching.mark(false).await?,
+            (false, None, _) => switching.set_switching(false).await?,
         }
         say(format!("{} is in class {}.", join(&switching.addresses), self.to))
     }
@@ -120,12 +119,12 @@ impl Switching {
     async fn to_agents(&self, class: &str, backend: Option<&str>) -> Result<()> {
         let mut leaving = Vec::new();
         for name in &self.services {
-            if backend.is_some() || is_marked(&self.cluster.api().get(name).await?) {
+            if backend.is_some() || is_switching(&self.cluster.api().get(name).await?) {
                 leaving.push(name);
             }
         }
         if backend.is_some() {
-            self.mark(true).await?;
+            self.set_switching(true).await?;
         }
         eprintln!("Announcing from class {class}");
         if let Err(error) = self.assign(class, backend).await {
@@ -144,12 +143,13 @@ impl Switching {
             for name in &leaving {
                 self.leave_class(name).await?;
             }
-            // A speaker that missed this moment would ignore the Service, and so announce it for ever.
+            // Give the old speaker time to withdraw. It ignores a Service that has our class, so if
+            // it missed this step it would announce the address for ever.
             tokio::time::sleep(self.overlap).await;
             for name in &leaving {
                 self.join_class(name, true).await?;
             }
-            self.mark(false).await?;
+            self.set_switching(false).await?;
             self.until_services("has no pin", |service| pinned(service).is_none()).await?;
         }
         Ok(())
@@ -158,7 +158,7 @@ impl Switching {
     async fn to_backend(&self, from: &str, class: &str) -> Result<()> {
         eprintln!("Giving it to the backend of class {class}");
         let shared = async {
-            self.mark(true).await?;
+            self.set_switching(true).await?;
             self.assign(from, Some(class)).await?;
             self.until_backend(class, true).await?;
             self.until_services("is pinned", |service| pinned(service) == Some(true)).await?;
@@ -187,10 +187,11 @@ impl Switching {
         tokio::time::sleep(self.overlap).await;
         eprintln!("Withdrawing it from class {from}");
         self.assign(class, None).await?;
-        self.mark(false).await
+        self.set_switching(false).await
     }
 
-    /// Returns once `class` serves the claim.
+    /// Moves the addresses to `class`, and returns once it serves the claim. The class `also`
+    /// serves them too.
     async fn assign(&self, class: &str, also: Option<&str>) -> Result<()> {
         let mut patch = annotation(ALSO_IN_CLASS_ANNOTATION, also);
         patch["spec"] = json!({"className": class});
@@ -235,11 +236,11 @@ impl Switching {
         Ok(())
     }
 
-    async fn mark(&self, switching: bool) -> Result<()> {
+    async fn set_switching(&self, switching: bool) -> Result<()> {
         let api = self.cluster.api::<Service>();
         for name in &self.services {
-            // An interrupted run's mark has what the Service must get back.
-            if is_marked(&api.get(name).await?) != switching {
+            // An interrupted run's annotation must stay, as it has the fields to restore.
+            if is_switching(&api.get(name).await?) != switching {
                 merge(&api, name, annotation(SWITCHING_ANNOTATION, switching.then_some(UNCHANGED)))
                     .await?;
             }
@@ -247,72 +248,20 @@ impl Switching {
         Ok(())
     }
 
-    /// Kubernetes lets a Service change its class only by way of another type.
+    /// Gives a Service another type, which is the only way that Kubernetes lets it change its
+    /// class.
     async fn leave_class(&self, name: &str) -> Result<()> {
         let api = self.cluster.api::<Service>();
         let service = api.get(name).await?;
         if is_load_balancer(&service) {
-            merge(&api, name, leaving(&service)).await?;
+            merge(&api, name, leave_patch(&service)).await?;
         }
         Ok(())
     }
 
     async fn join_class(&self, name: &str, ours: bool) -> Result<()> {
         let api = self.cluster.api::<Service>();
-        merge(&api, name, joining(&api.get(name).await?, ours)?).await?;
+        merge(&api, name, join_patch(&api.get(name).await?, ours)?).await?;
         Ok(())
     }
-}
-
-fn is_marked(service: &Service) -> bool {
-    service.annotations().contains_key(SWITCHING_ANNOTATION)
-}
-
-fn class_of(service: &Service) -> Option<&str> {
-    service.spec.as_ref()?.load_balancer_class.as_deref()
-}
-
-fn pinned(service: &Service) -> Option<bool> {
-    find(
-        service.status.iter().flat_map(|status| status.conditions.iter().flatten()),
-        SERVICE_PINNED,
-        None,
-    )
-    .map(is_true)
-}
-
-/// Takes away what only a load balancer may have, and keeps it in the mark.
-fn leaving(service: &Service) -> Value {
-    let spec = json!(service.spec);
-    let has_node_ports =
-        spec["ports"].as_array().into_iter().flatten().all(|port| port["nodePort"].is_number());
-    let mut fields =
-        vec!["allocateLoadBalancerNodePorts", "healthCheckNodePort", "loadBalancerSourceRanges"];
-    fields.extend((!has_node_ports).then_some("externalTrafficPolicy"));
-    let kept = json!({
-        "spec": Value::from_iter(fields.iter().map(|field| (*field, spec[field].clone()))),
-        "ranges": service.annotations().get(SOURCE_RANGES_ANNOTATION),
-    });
-    let mut patch = annotation(SWITCHING_ANNOTATION, Some(&kept.to_string()));
-    patch["metadata"]["annotations"][SOURCE_RANGES_ANNOTATION] = Value::Null;
-    if class_of(service) != Some(LOAD_BALANCER_CLASS) {
-        patch["metadata"]["annotations"][FORMER_CLASS_ANNOTATION] = json!(class_of(service));
-    }
-    patch["spec"] =
-        fields.into_iter().chain(["loadBalancerClass"]).map(|field| (field, Value::Null)).collect();
-    // It neither loses its node ports, nor gains any.
-    patch["spec"]["type"] = if has_node_ports { "NodePort" } else { "ClusterIP" }.into();
-    patch
-}
-
-fn joining(service: &Service, ours: bool) -> Result<Value> {
-    let mark = service.annotations().get(SWITCHING_ANNOTATION).map_or(UNCHANGED, String::as_str);
-    let kept: Value = serde_json::from_str(mark).context("the Service's mark has been changed")?;
-    let mut patch = annotation(SOURCE_RANGES_ANNOTATION, kept["ranges"].as_str());
-    let former = service.annotations().get(FORMER_CLASS_ANNOTATION).map(String::as_str);
-    patch["spec"] = Value::Object(kept["spec"].as_object().cloned().unwrap_or_default());
-    patch["spec"]["type"] = "LoadBalancer".into();
-    patch["spec"]["loadBalancerClass"] =
-        json!(if ours { Some(LOAD_BALANCER_CLASS) } else { former });
-    Ok(patch)
 }
