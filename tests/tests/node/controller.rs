@@ -1,4 +1,4 @@
-//! A stand-in for the controller: it sends one snapshot, and lists the node as the agent reports it.
+//! A fake controller, which answers each report with a snapshot that lists the agent's node.
 
 use std::path::Path;
 use std::pin::Pin;

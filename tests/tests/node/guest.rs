@@ -12,7 +12,7 @@ use crate::site::{CLIENT, POD, POD_PORT, PORT, PUBLIC, Site, echo_on, ip, serve_
 
 const BOND_MAC: &str = "02:00:00:00:00:b0";
 
-/// One story, as each start of the agent takes long under emulation.
+/// This is one test, because each start of the agent is slow under emulation.
 #[test]
 fn vlans_bonds_sctp_and_ipvs() {
     let mut site = Site::new();
@@ -57,7 +57,7 @@ fn vlans_bonds_sctp_and_ipvs() {
     echo_on(&open, 0).unwrap();
 }
 
-/// A ClusterIP as kube-proxy's IPVS mode sets it up.
+/// Checks that Lodestone works beside a ClusterIP that is set up as in kube-proxy's IPVS mode.
 fn works_beside_ipvs(site: &Site) {
     site.node.ip("link add kube-ipvs0 type dummy\naddress add 10.96.0.10/32 dev kube-ipvs0");
     site.node.run("ipvsadm --add-service --tcp-service 10.96.0.10:80 --scheduler rr");
@@ -90,7 +90,8 @@ fn answers_once_with_the_bonds_mac(site: &Site) {
     assert_eq!(answers, 1);
 }
 
-/// A packet socket sees what comes in after XDP, and before TC.
+/// Checks that XDP does the translation, with a packet socket, which sees packets after XDP and
+/// before TC.
 fn translates_in_xdp(site: &Site) {
     let tap = site.node.within(|| Receiver::new(libc::ETH_P_ALL as u16)).unwrap();
     until("a datagram has come back", || site.echo_datagram(0, 64));
@@ -102,7 +103,7 @@ fn translates_in_xdp(site: &Site) {
     assert!(destinations.contains(&ip(POD[0])) && !destinations.contains(&ip(PUBLIC[0])));
 }
 
-/// Each flow of the benchmarks' generators gets its echo, so their packets were right.
+/// Checks the benchmarks' generators: each flow gets its echo only if its packets are well formed.
 fn serves_both_generators(site: &Site) {
     const FLOWS: u16 = 4;
     for (family, by_pktgen) in [(0, true), (1, true), (0, false), (1, false)] {

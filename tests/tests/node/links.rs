@@ -1,4 +1,4 @@
-//! The links that people have, and what happens to them while the agent runs.
+//! The kinds of uplink that nodes have, and changes to them while the agent runs.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -13,7 +13,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::site::{CLIENT, PORT, PUBLIC, Site, echo_on, ip, until};
 
-/// One story, as each start of the agent takes long under emulation.
+/// This is one test, because each start of the agent is slow under emulation.
 #[test]
 fn the_agent_follows_its_uplink_through_every_change() {
     let mut site = Site::new();
@@ -51,7 +51,7 @@ fn the_agent_follows_its_uplink_through_every_change() {
     site.address("eth2", "br0");
     assert_eq!(site.until_hooked("br0", Hook::Tc), "the driver has no native XDP");
     site.until_served(1400);
-    // The node finishes them now, and the outside checks them.
+    // With offload off, the node completes the checksums, and the outside verifies them.
     site.node.run("ethtool --features br0 tx off");
     site.node.run("ethtool --features pod tx off");
     site.until_served(1400);
@@ -96,7 +96,8 @@ fn restarts_break_nothing_and_cleanup_leaves_only_other_peoples_programs() {
     });
 }
 
-/// Behind one that accepts every packet, ours would translate no reply.
+/// Checks that ours stays first. Behind a program that accepts every packet, it would translate no
+/// reply.
 fn stays_ahead_of_another_tc_program(site: &Site) {
     let _first = site.node.within(|| ForeignProgram::tc_first("eth1", TcAttachType::Egress));
     site.until_fault("another TC program on eth1");

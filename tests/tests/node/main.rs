@@ -1,5 +1,5 @@
-//! The real agent on real links, with a stand-in for the controller, so that the same tests run
-//! under emulation on other kernels.
+//! The real agent on real links. The controller is a fake, so that the same tests can run under
+//! emulation on other kernels.
 //!
 //! ```text
 //! outside: the client, and the node's router ── the node: the agent ── the pod: an echo server

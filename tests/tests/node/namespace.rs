@@ -18,7 +18,7 @@ impl Namespace {
             File::open("/proc/thread-self/ns/net").unwrap()
         };
         let namespace = Self(thread::spawn(create).join().unwrap());
-        // Even so, an address that is added without `nodad` cannot be bound for a moment.
+        // Even with DAD off, an address that is added without `nodad` cannot be bound for a moment.
         namespace.set(&[("ipv6/conf/default/accept_dad", "0"), ("ipv6/conf/all/accept_dad", "0")]);
         namespace.ip("link set lo up");
         namespace
@@ -28,7 +28,7 @@ impl Namespace {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
-    /// A socket that `work` opens stays in the namespace.
+    /// Calls `work` in the namespace. A socket that it opens stays there.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || move_into_link_name_space(self.0.as_fd(), None).map(|()| work()).unwrap();
         thread::scope(|scope| scope.spawn(enter).join()).unwrap()
@@ -46,13 +46,13 @@ impl Namespace {
         self.command(program).args(arguments.split_whitespace()).read().unwrap()
     }
 
-    /// One command on each line.
+    /// Runs `ip` commands, one on each line.
     #[track_caller]
     pub fn ip(&self, commands: &str) -> String {
         self.command("ip").args(["-batch", "-"]).feed(commands).unwrap()
     }
 
-    /// Settings under `/proc/sys/net`.
+    /// Writes settings under `/proc/sys/net`.
     pub fn set(&self, settings: &[(&str, &str)]) {
         for (name, value) in settings {
             self.within(|| std::fs::write(format!("/proc/sys/net/{name}"), value)).unwrap();

@@ -74,7 +74,8 @@ impl Site {
         Self { outside, node, pod, agent: None, dir, bpffs, facts, _controller }
     }
 
-    /// A veth with this name at both ends. With `as_a_wire`, it carries only what a wire could.
+    /// Adds a veth with this name at both ends. `as_a_wire` turns offloads off, so that it carries
+    /// only frames that a wire could.
     pub fn add_cable(&self, name: &str, as_a_wire: bool) {
         self.node
             .ip(&format!("link add {name} type veth peer {name} netns {}", self.outside.path()));
@@ -101,7 +102,7 @@ impl Site {
         ));
     }
 
-    /// `wrapper` is a program that runs the agent.
+    /// Returns the command that runs the agent, under `wrapper` if that is not empty.
     pub fn agent_command(&self, wrapper: &[&str], verb: &str) -> Command {
         let agent = env::var("LODESTONE_AGENT").expect("`cargo xtask test node` names the agent");
         let mut command = self.node.command("env");
@@ -148,7 +149,7 @@ impl Site {
         }
     }
 
-    /// The clean-up starts first, as it may in a cluster.
+    /// Runs the clean-up and stops the agent. The clean-up starts first, as it may in a cluster.
     pub fn clean_up(&mut self) {
         let mut cleanup =
             self.agent_command(&[], "cleanup").stdout(Stdio::piped()).spawn().unwrap();
@@ -159,7 +160,8 @@ impl Site {
         assert!(cleanup.wait().unwrap().success());
     }
 
-    /// Returns the reason that the agent gives.
+    /// Waits until the agent has attached to `link` with `hook`, and returns the reason that it
+    /// gives.
     #[track_caller]
     pub fn until_hooked(&self, link: &str, hook: wire::Hook) -> String {
         let find = || {
@@ -169,7 +171,7 @@ impl Site {
         find().unwrap().hook_reason
     }
 
-    /// Waits until the agent reports a fault that starts so.
+    /// Waits until the agent reports a fault that begins with `start`.
     #[track_caller]
     pub fn until_fault(&self, start: &str) {
         until("the agent reports the fault", || {
@@ -179,7 +181,8 @@ impl Site {
         });
     }
 
-    /// Both addresses carry a long stream and a datagram of `size`, and the pod sees the client.
+    /// Waits until both addresses carry a long stream and a datagram of `size`, with the client's
+    /// own source address.
     #[track_caller]
     pub fn until_served(&self, size: usize) {
         for family in [0, 1] {
@@ -201,7 +204,7 @@ impl Site {
         Ok(socket)
     }
 
-    /// An IPv4 connection that is to last, however slow the machine.
+    /// Opens an IPv4 connection whose timeouts are long enough for any machine.
     pub fn lasting_connection(&self) -> Socket {
         let socket = until("it connects", || self.client_socket(0, Type::STREAM, Protocol::TCP));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -296,7 +299,7 @@ fn serve_datagrams(pod: &Namespace) {
     }
 }
 
-/// Port 81 has no endpoint.
+/// The pod's Service, on port 80. Port 81 is open too, but has no endpoint.
 fn service(family: usize) -> wire::Address {
     let endpoint = wire::Endpoint {
         ip: POD[family].into(),

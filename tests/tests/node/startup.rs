@@ -3,8 +3,8 @@
 use crate::site::Site;
 
 #[track_caller]
-fn last_words(wrapper: &[&str]) -> String {
-    // An agent that starts after all would never end.
+fn startup_error(wrapper: &[&str]) -> String {
+    // Without a timeout, an agent that starts after all would hang the test.
     let wrapper = [&["timeout", "60"], wrapper].concat();
     let output = Site::new().agent_command(&wrapper, "run").output().unwrap();
     assert!(!output.status.success());
@@ -15,12 +15,12 @@ fn last_words(wrapper: &[&str]) -> String {
 
 #[test]
 fn a_missing_capability_is_named() {
-    let line = last_words(&["setpriv", "--bounding-set=-bpf,-net_raw", "--inh-caps=-all"]);
+    let line = startup_error(&["setpriv", "--bounding-set=-bpf,-net_raw", "--inh-caps=-all"]);
     assert!(line.contains("lacks the capabilities NET_RAW, BPF;"), "{line}");
 }
 
 #[test]
 fn an_old_kernel_is_named() {
-    let line = last_words(&["setarch", "--uname-2.6"]);
+    let line = startup_error(&["setarch", "--uname-2.6"]);
     assert!(line.contains("needs Linux 6.1 or later, and this is 2.6."), "{line}");
 }

@@ -1,5 +1,5 @@
-//! What other pod networks do to packets before and after our programs. No packet that reaches the
-//! uplink here has our mark, as if another program had erased it.
+//! What other pod networks do to packets before and after our programs. In these tests, packets
+//! reach the uplink without our mark, as if another program had erased it.
 
 use std::net::SocketAddr;
 
@@ -8,19 +8,20 @@ use lodestone_proto::agent::{self as wire, pod::Mode};
 use xtask::process::{Run, command};
 
 use crate::build::{Body, Packet, node_mac, tcp, udp};
-use crate::identities::{Scene, answer_to, identity, in_each_variant, with_ports};
 use crate::network::{UPLINK, pod_link};
-use crate::rig::{Outcome, node_addresses};
+use crate::rig::{
+    NodeWithPods, Outcome, identity, in_each_variant, node_addresses, reply_to, with_ports,
+};
 use crate::table::{check, from_pod, from_wire};
 
 /// Gives pod 2 a whole address, and returns that with the pod's port.
-fn give_pod_2_an_address(s: &mut Scene) -> SocketAddr {
+fn give_pod_2_an_address(s: &mut NodeWithPods) -> SocketAddr {
     let public = s.v.public(128);
-    s.set(&[s.whole(128, 1, 2)], vec![identity(2, Mode::OneToOne, &[public])]);
+    s.set(&[s.one_to_one(128, 1, 2)], vec![identity(2, Mode::OneToOne, &[public])]);
     (public, s.pod(2).port()).into()
 }
 
-fn node(s: &Scene, number: u8, port: u16) -> SocketAddr {
+fn node(s: &NodeWithPods, number: u8, port: u16) -> SocketAddr {
     (node_addresses(number)[usize::from(s.v.ipv6)], port).into()
 }
 
@@ -75,12 +76,12 @@ fn only_the_pod_itself_or_the_node_can_send_with_its_source() {
 fn a_request_to_the_pods_own_address_is_answered_from_that_address() {
     in_each_variant(|mut s| {
         let (public, pod) = (give_pod_2_an_address(&mut s), s.pod(2));
-        for call in with_ports(s.remote, pod) {
-            let answer = answer_to(&call);
+        for request in with_ports(s.remote, pod) {
+            let reply = reply_to(&request);
             let rows = [
-                from_pod("before any call", answer.clone()).passes_as(answer.clone().src(public)),
-                from_wire("the call", call).stays_untouched(),
-                from_pod("the answer", answer).stays_untouched(),
+                from_pod("before any call", reply.clone()).passes_as(reply.clone().src(public)),
+                from_wire("the call", request).stays_untouched(),
+                from_pod("the answer", reply).stays_untouched(),
             ];
             check(&mut s.node, s.v, rows);
         }
@@ -101,13 +102,13 @@ fn a_request_to_the_pods_own_address_is_answered_from_that_address() {
 fn a_node_port_that_the_cni_translates_after_us_is_answered_if_the_pod_acknowledges_its_syn() {
     in_each_variant(|mut s| {
         let (public, pod) = (give_pod_2_an_address(&mut s), s.pod(2));
-        let answer = tcp(pod, s.remote, "S.");
+        let reply = tcp(pod, s.remote, "S.");
         let body = Body::Tcp { flags: "S.", sequence: 1, acknowledged: 1 };
-        let unrelated = Packet { body, ..answer.clone() };
+        let unrelated = Packet { body, ..reply.clone() };
         let rows = [
             from_wire("the call", tcp(s.remote, node(&s, 1, 30_080), "S")).stays_untouched(),
             from_pod("another's answer", unrelated.clone()).passes_as(unrelated.src(public)),
-            from_pod("its answer", answer).stays_untouched(),
+            from_pod("its answer", reply).stays_untouched(),
             from_pod("its data", tcp(pod, s.remote, ".")).stays_untouched(),
         ];
         check(&mut s.node, s.v, rows);
@@ -156,17 +157,17 @@ fn a_delegated_port_is_left_to_the_cni_and_gives_no_pod_its_address() {
         let delegate = |port| wire::Port { delegated: true, ..port };
         address.ports = address.ports.into_iter().map(delegate).collect();
         s.set(&[address], vec![]);
-        let (call, closed) = (tcp(s.remote, public, "S"), SocketAddr::new(public.ip(), 22));
+        let (request, closed) = (tcp(s.remote, public, "S"), SocketAddr::new(public.ip(), 22));
         let rows = [
-            from_wire("a call", call.clone()).stays_untouched(),
-            from_pod("the CNI's answer", answer_to(&call)).stays_untouched(),
-            from_wire("a closed port", call.clone().dst(closed)).gets_dropped(Why::ClosedPort),
-            from_pod("from that port", answer_to(&call).src(closed))
+            from_wire("a call", request.clone()).stays_untouched(),
+            from_pod("the CNI's answer", reply_to(&request)).stays_untouched(),
+            from_wire("a closed port", request.clone().dst(closed)).gets_dropped(Why::ClosedPort),
+            from_pod("from that port", reply_to(&request).src(closed))
                 .gets_dropped(Why::ForgedSource),
-            from_pod("a call that the CNI did not take", call.clone())
+            from_pod("a call that the CNI did not take", request.clone())
                 .gets_dropped(Why::NoEndpoint),
         ];
         check(&mut s.node, s.v, rows);
-        assert_eq!(s.send(2, &answer_to(&call)), Err(Why::ForgedSource), "on the pod's own link");
+        assert_eq!(s.send(2, &reply_to(&request)), Err(Why::ForgedSource), "on the pod's own link");
     });
 }

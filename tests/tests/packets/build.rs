@@ -1,4 +1,4 @@
-//! Packets as values.
+//! Packets as values, which a test builds, changes and turns into bytes.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -25,11 +25,11 @@ pub enum Body {
     Udp {
         checksum: bool,
     },
-    /// Its identifier is the caller's port.
+    /// An ICMP echo. Its identifier is the requester's port.
     Echo {
         reply: bool,
     },
-    /// With one chunk of this type.
+    /// An SCTP packet with one chunk of this type.
     Sctp(u8),
     TooBig(Box<Packet>),
     Raw(IpNumber),
@@ -41,12 +41,12 @@ pub struct Packet {
     pub src: SocketAddr,
     pub dst: SocketAddr,
     pub ttl: u8,
-    /// DSCP and ECN.
+    /// The traffic class, which holds DSCP and ECN.
     pub class: u8,
     pub body: Body,
     pub payload: Vec<u8>,
     pub mss: Option<u16>,
-    /// IPv4 options, or an IPv6 destination options header.
+    /// Whether to add IPv4 options, or an IPv6 destination options header.
     pub options: bool,
     /// The part of the transport layer to send, as a fragment.
     pub fragment: Option<(usize, usize)>,
@@ -77,7 +77,7 @@ pub fn udp(src: SocketAddr, dst: SocketAddr) -> Packet {
     packet(src, dst, Body::Udp { checksum: true })
 }
 
-/// What `reporter` sends back about `quoted`.
+/// The ICMP "packet too big" error that `reporter` sends about `quoted`.
 pub fn too_big(reporter: IpAddr, quoted: Packet) -> Packet {
     let dst = quoted.src;
     packet((reporter, 0).into(), dst, Body::TooBig(Box::new(quoted)))
@@ -100,7 +100,7 @@ impl Packet {
         Self { dst, ..self }
     }
 
-    /// As it leaves node1 for the router.
+    /// Gives the packet the MACs with which it leaves node1 for the router.
     pub fn outbound(self) -> Self {
         self.macs(node_mac(1), ROUTER)
     }

@@ -52,7 +52,7 @@ fn generate(v: Variant, random: &mut Rng) -> (u8, Packet) {
     (host, packet)
 }
 
-/// What becomes of a packet from the wire.
+/// Predicts the fate of a packet from the wire: a drop, or whether it is sent back out and as what.
 fn model(v: Variant, host: u8, packet: &Packet) -> Result<(bool, Packet), Why> {
     let sent = packet.clone();
     match (host, &packet.body, packet.dst.port()) {
@@ -95,7 +95,7 @@ fn the_programs_agree_with_the_model() {
                     Outcome::Passed(left.bytes()),
                     "{reply:?}"
                 );
-                // A quoted SCTP packet keeps its CRC, which no one checks in a part of a packet.
+                // SCTP is skipped: a quoted packet keeps its old CRC, which no receiver can check.
                 if !matches!(sent.body, Body::Sctp(_)) && sent.payload.len() <= 100 {
                     let [error, delivered] =
                         [left, reply].map(|quoted| too_big(v.public(1), quoted).bytes());

@@ -48,9 +48,9 @@ fn a_port_with_many_pages_of_buckets_uses_all_its_pods() {
 fn new_udp_flows_follow_the_daisy_chain_only_while_an_old_one_could_be_alive() {
     let v = VARIANTS[0];
     let long_ago = Tick(datapath::now().0.saturating_sub(Flow::UDP_IDLE_SECONDS + 2));
-    // On a machine that has just booted there is no such time, and a search is right.
+    // On a machine that has just booted no time is old enough, so the daisy chain still applies.
     let still_open = long_ago.after(Flow::UDP_IDLE_SECONDS) >= datapath::now();
-    for (changed_at, searches) in [(datapath::now(), true), (long_ago, still_open)] {
+    for (changed_at, is_chained) in [(datapath::now(), true), (long_ago, still_open)] {
         let (mut nodes, frontend) = segment(v, 3);
         for pods in [&[(2, 2, true)][..], &[(2, 2, false), (3, 2, true)]] {
             nodes
@@ -58,7 +58,7 @@ fn new_udp_flows_follow_the_daisy_chain_only_while_an_old_one_could_be_alive() {
                 .for_each(|node| node.serve_at(&[v.service(frontend, 1, pods)], changed_at));
         }
         let mut hops = || carry(&mut nodes, &udp(v.client(1), frontend)).unwrap().hops;
-        assert_eq!([hops(), hops()], [if searches { 3 } else { 1 }, 1]);
+        assert_eq!([hops(), hops()], [if is_chained { 3 } else { 1 }, 1]);
     }
 }
 
@@ -71,7 +71,7 @@ fn flows_stay_with_their_pod_through_any_run_of_changes() {
         let (mut nodes, frontend) = segment(v, SIZE);
         let mut pods = vec![(2, 1, true)];
         let mut flows: Vec<(Packet, SocketAddr)> = Vec::new();
-        let mut searched = 0;
+        let mut chained = 0;
         for step in 2..60 {
             let chosen = rng.usize(..pods.len());
             let others_ready = pods.iter().filter(|pod| pod.2).count() > 1;
@@ -90,7 +90,7 @@ fn flows_stay_with_their_pod_through_any_run_of_changes() {
 
             for (packet, pod) in &mut flows {
                 let delivery = enter(packet);
-                searched += usize::from(delivery.hops > 1);
+                chained += usize::from(delivery.hops > 1);
                 match state_of(*pod) {
                     Some(_) => {
                         assert_eq!(delivery.pod, *pod, "seed {seed}, step {step}: {packet:?}")
@@ -109,7 +109,7 @@ fn flows_stay_with_their_pod_through_any_run_of_changes() {
                 }
             }
         }
-        assert!(searched > 100, "only {searched} packets needed a search");
+        assert!(chained > 100, "only {chained} packets used the daisy chain");
     }
 }
 
@@ -145,7 +145,7 @@ fn an_open_flow_keeps_its_pod_while_nodes_hear_of_new_ones() {
     }
 }
 
-/// As in a cutover, where one update stops the old pod and starts the new one.
+/// One update stops the old pod and starts the new one, as in a cutover.
 #[test]
 fn no_new_flow_is_lost_while_nodes_hear_of_a_change_of_pods() {
     let v = VARIANTS[0];
@@ -174,7 +174,7 @@ fn a_connection_keeps_its_pod_while_nodes_hear_of_losses() {
     let (mut nodes, frontend) = segment(v, SIZE);
     let pods = Vec::from_iter((1..=SIZE).map(|node| (node, 2, true)));
     let mut flows = Vec::new();
-    // So that most are no longer with their bucket's owner.
+    // Pods are added one at a time, so that most flows are no longer on their bucket's owner.
     for count in 1..=pods.len() {
         nodes.iter_mut().for_each(|node| node.serve(&[v.service(frontend, 1, &pods[..count])]));
         for client in (0..20).map(|n| v.client(1000 * count as u16 + n)) {
@@ -200,7 +200,7 @@ fn a_connection_keeps_its_pod_while_nodes_hear_of_losses() {
     }
 }
 
-/// It has rebooted, and forwards as any router would.
+/// node2 has rebooted, so it has no programs and forwards packets as a router would.
 #[test]
 fn a_node_without_programs_may_lose_a_packet_but_breaks_no_daisy_chain() {
     let v = VARIANTS[0];
@@ -211,16 +211,16 @@ fn a_node_without_programs_may_lose_a_packet_but_breaks_no_daisy_chain() {
     clients.clone().for_each(|from| _ = carry(&mut nodes, &tcp(from, frontend, "S")).unwrap());
     nodes.iter_mut().for_each(|node| node.serve(&[v.service(frontend, 1, &pods)]));
 
-    for life in [0, 1] {
+    for incarnation in [0, 1] {
         for node in &mut nodes {
-            node.local.incarnations.insert(NodeId::of("node2"), life);
+            node.local.incarnations.insert(NodeId::of("node2"), incarnation);
             node.program();
         }
         for client in clients.clone() {
             let reached = carry_past(&mut nodes, Some(2), &tcp(client, frontend, "."));
-            assert!(reached.map_or(life == 0, |delivery| delivery.node == 4), "{client}");
+            assert!(reached.map_or(incarnation == 0, |delivery| delivery.node == 4), "{client}");
         }
-        // No node has this one, so the search goes to its end, and must stop there.
+        // No node has this flow, so the packet reaches the end of the daisy chain and must stop.
         assert!(carry_past(&mut nodes, Some(2), &tcp(v.client(1), frontend, ".")).is_err());
     }
 }
@@ -234,19 +234,19 @@ fn a_chained_packet_that_comes_back_by_a_router_is_limited_and_no_client_is() {
         serve(&[(2, 2, true)]);
         let segment = tcp(v.client(1), frontend, ".");
         carry(&mut nodes, &tcp(v.client(1), frontend, "S")).unwrap();
-        // The flow is now only found by a search.
+        // After this change, the flow is found only through the daisy chain.
         let pods = [(2, 2, false), (3, 2, true)];
         nodes.iter_mut().for_each(|node| node.serve(&[v.service(frontend, 1, &pods)]));
 
         let steered = segment.clone().macs(node_mac(1), node_mac(3));
-        let Outcome::Turned(mut searched) = nodes[2].receive(&steered.bytes()) else { panic!() };
+        let Outcome::Turned(mut chained) = nodes[2].receive(&steered.bytes()) else { panic!() };
         let delivered = segment.clone().macs(node_mac(3), node_mac(2)).dst(v.pod(2, 2)).ttl(64);
-        assert_eq!(nodes[1].receive(&searched), Outcome::Passed(delivered.bytes()));
+        assert_eq!(nodes[1].receive(&chained), Outcome::Passed(delivered.bytes()));
 
-        searched[..12].copy_from_slice(&[node_mac(1), ROUTER].concat());
+        chained[..12].copy_from_slice(&[node_mac(1), ROUTER].concat());
         let dropped = Outcome::Dropped(DropReason::NodeUnreachable);
-        assert_ne!(nodes[0].receive(&searched), dropped);
-        assert!((0..1_000_000).any(|_| nodes[0].receive(&searched) == dropped));
+        assert_ne!(nodes[0].receive(&chained), dropped);
+        assert!((0..1_000_000).any(|_| nodes[0].receive(&chained) == dropped));
         for ttl in 120..=255 {
             let reached = carry(&mut nodes, &segment.clone().ttl(ttl));
             assert_eq!(reached.map(|delivery| delivery.pod), Ok(v.pod(2, 2)), "TTL {ttl}");

@@ -50,15 +50,15 @@ fn a_standby_answers_while_the_holder_is_lost_unless_it_is_cut_off_itself() {
             .push(wire::Standby { node: "node1".into(), incarnation: 0 });
         let mut node = Node::new(1, v.hook);
         node.serve(&[address]);
-        for (holders_life, isolated, answers) in
+        for (holders_incarnation, isolated, answers) in
             [(0, false, false), (1, false, true), (1, true, false), (2, false, true)]
         {
-            node.local.incarnations.insert(NodeId::of("node2"), holders_life);
+            node.local.incarnations.insert(NodeId::of("node2"), holders_incarnation);
             node.local.isolated = isolated;
             node.program();
             let outcome = node.receive(&question((ROUTER, v.public(1)), v.public(128)));
             assert_eq!(matches!(outcome, Outcome::Turned(_)), answers);
-            assert_eq!(node.programmer.taken_over().len(), usize::from(holders_life > 0));
+            assert_eq!(node.programmer.taken_over().len(), usize::from(holders_incarnation > 0));
         }
     }
 }
@@ -81,7 +81,7 @@ fn a_lost_node_gets_no_new_flows_and_keeps_its_connections() {
         node.program();
     }
     for port in 100..150 {
-        // Without node2, so that a packet sent there fails the test.
+        // node2 is left off the segment, so that a packet sent to it fails the test.
         nodes.swap(1, 2);
         assert_eq!(node_of(&mut nodes[..2], tcp(v.client(port), frontend, "S")), 3);
         assert_eq!(node_of(&mut nodes[..2], udp(v.client(port), frontend)), 3);

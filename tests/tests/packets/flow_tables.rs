@@ -9,13 +9,13 @@ use lodestone_proto::agent as wire;
 use crate::build::{Body, Packet, ends_of, packet, tcp, udp};
 use crate::rig::{LIMITS, Node, Outcome, VARIANTS, Variant};
 
-pub struct Server {
+pub struct ServiceNode {
     pub v: Variant,
     pub node: Node,
     pub frontend: SocketAddr,
 }
 
-impl Server {
+impl ServiceNode {
     pub fn new(v: Variant, limits: Limits) -> Self {
         let (mut node, frontend) =
             (Node::with_limits(1, v.hook, limits), (v.public(128), 80).into());
@@ -29,7 +29,7 @@ impl Server {
         assert_eq!(self.node.receive(&request.bytes()), Outcome::Passed(delivered.bytes()));
     }
 
-    /// Returns whether it left as the public address.
+    /// Sends a segment from the pod, and returns whether it left from the public address.
     pub fn pod_sends(&mut self, port: u16, flags: &'static str) -> bool {
         let reply = tcp(self.v.pod(1, 2), self.v.client(port), flags).outbound();
         matches!(self.node.transmit(&reply.bytes()), Outcome::Passed(out) if ends_of(&out).0 == self.frontend)
@@ -49,7 +49,7 @@ impl Server {
 #[test]
 fn a_connection_is_established_by_its_handshake() {
     for v in VARIANTS {
-        let mut server = Server::new(v, LIMITS);
+        let mut server = ServiceNode::new(v, LIMITS);
         server.client_sends(1, "S");
         server.client_sends(1, ".");
         assert!(server.pod_sends(1, "S."));
@@ -66,7 +66,7 @@ fn a_connection_is_established_by_its_handshake() {
 #[test]
 fn a_syn_flood_evicts_neither_connections_nor_another_tenants_handshakes() {
     let v = VARIANTS[0];
-    let mut server = Server::new(v, LIMITS);
+    let mut server = ServiceNode::new(v, LIMITS);
     let (other, others_pod) = ((v.public(129), 80).into(), v.pod(1, 3));
     server.node.serve(&[
         v.service(server.frontend, 1, &[(1, 2, true)]),
@@ -90,7 +90,7 @@ fn a_syn_flood_evicts_neither_connections_nor_another_tenants_handshakes() {
 
 #[test]
 fn no_address_or_namespace_can_fill_the_table_and_further_connections_are_served() {
-    let mut server = Server::new(VARIANTS[0], Limits { max_flows: 90, ..LIMITS });
+    let mut server = ServiceNode::new(VARIANTS[0], Limits { max_flows: 90, ..LIMITS });
     (1..=200).for_each(|port| server.connect(port));
     assert_eq!(server.established_in(0), 80);
     assert!((1..=200).all(|port| server.pod_sends(port, ".")));
@@ -117,7 +117,7 @@ fn no_address_or_namespace_can_fill_the_table_and_further_connections_are_served
 #[test]
 fn idle_flows_expire() {
     let v = VARIANTS[0];
-    let mut server = Server::new(v, LIMITS);
+    let mut server = ServiceNode::new(v, LIMITS);
     server.connect(1);
     let request = udp(v.client(1), server.frontend).bytes();
     server.node.receive(&request);
@@ -130,7 +130,7 @@ fn idle_flows_expire() {
 
 #[test]
 fn a_sweep_of_many_batches_meets_each_flow_once_though_it_removes_them() {
-    let mut server = Server::new(VARIANTS[0], LIMITS);
+    let mut server = ServiceNode::new(VARIANTS[0], LIMITS);
     (1..=1500).for_each(|port| server.connect(port));
     assert_eq!(server.established_in(0), 1500);
     assert_eq!(server.established_in(Flow::TCP_IDLE_SECONDS + 1), 0);

@@ -1,4 +1,4 @@
-//! The quick copies of ports: they are used, and never differ from the hash maps.
+//! The frontend cache: the programs use it, and it never differs from the hash maps.
 
 use std::net::SocketAddr;
 
@@ -32,12 +32,12 @@ fn steering_needs_no_hash_map_and_a_new_agent_drops_stale_cache_entries() {
         check(&mut node, v, [goes_to(3, v, frontend)]);
 
         node = node.restarted(LIMITS);
-        let call = from_wire("a call", tcp(v.client(1), frontend, "S"));
-        check(&mut node, v, [call.gets_dropped(DropReason::ClosedPort)]);
+        let request = from_wire("a call", tcp(v.client(1), frontend, "S"));
+        check(&mut node, v, [request.gets_dropped(DropReason::ClosedPort)]);
     }
 }
 
-/// There are more ports than copies, and many want the same place in the index.
+/// There are more ports than cache entries, and many collide in the cache's index.
 #[test]
 fn ports_with_and_without_a_cache_entry_follow_every_change() {
     const PORTS: u16 = 100;

@@ -1,121 +1,19 @@
 //! Whole addresses, shared identities and gateways.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use etherparse::IpNumber;
-use lodestone_agent::Sandbox;
-use lodestone_agent::datapath::Limits;
-use lodestone_cni::Attachment;
+
 use lodestone_ebpf::DropReason as Why;
 use lodestone_proto::agent::{self as wire, pod::Mode};
 
 use crate::build::{Body, Packet, ends_of, node_mac, packet, tcp, too_big, udp};
-use crate::network::{PODS, UPLINK, pod_link};
-use crate::rig::{LIMITS, Node, Outcome, VARIANTS, Variant, snapshot};
+use crate::network::pod_link;
+use crate::rig::{
+    LIMITS, NodeWithPods, Outcome, VARIANTS, identity, in_each_variant, reply_to, with_ports,
+};
 use crate::table::{check, from_wire};
-
-/// node1, with the pods 2, 3 and 4.
-pub struct Scene {
-    pub v: Variant,
-    pub node: Node,
-    pub remote: SocketAddr,
-}
-
-pub fn in_each_variant(test: impl Fn(Scene)) {
-    VARIANTS.into_iter().for_each(|v| test(Scene::new(v)));
-}
-
-pub fn identity(pod: u8, mode: Mode, leaves_as: &[IpAddr]) -> wire::Pod {
-    let leaves_as = leaves_as.iter().map(ToString::to_string).collect();
-    wire::Pod {
-        uid: format!("pod{pod}"),
-        node: "node1".into(),
-        mode: mode.into(),
-        leaves_as,
-        ..Default::default()
-    }
-}
-
-impl Scene {
-    fn new(v: Variant) -> Self {
-        Self::with_limits(v, LIMITS)
-    }
-
-    pub fn with_limits(v: Variant, limits: Limits) -> Self {
-        let mut node = Node::with_limits(1, v.hook, limits);
-        for pod in PODS {
-            let (name, link) = (format!("pod{pod}"), pod_link(pod));
-            let addresses = [false, true].map(|ipv6| Variant { ipv6, ..v }.pod(1, pod).ip()).into();
-            let (namespace, uid, host_links) = ("tenant".into(), name.clone(), vec![name.clone()]);
-            let pod = Attachment { namespace, name: name.clone(), uid, addresses, host_links };
-            node.local
-                .sandboxes
-                .insert(link, Sandbox { pod, has_other_programs: false, routed_on: link });
-        }
-        Self { v, node, remote: v.client(443) }
-    }
-
-    pub fn pod(&self, pod: u8) -> SocketAddr {
-        self.v.pod(1, pod)
-    }
-
-    fn bare(&self, host: u8) -> wire::Address {
-        wire::Address { ports: vec![], ..self.v.service((self.v.public(host), 80).into(), 1, &[]) }
-    }
-
-    pub fn whole(&self, host: u8, node: u8, pod: u8) -> wire::Address {
-        let pod = wire::OneToOnePod { uid: format!("pod{pod}"), node: format!("node{node}") };
-        wire::Address { pod: Some(pod), ..self.bare(host) }
-    }
-
-    /// node1 has the ports from 25,600, and node2 those from 51,200.
-    pub fn shared(&self, host: u8) -> wire::Address {
-        let grant = |node: &str, block| wire::PortGrant { node: node.into(), blocks: vec![block] };
-        wire::Address { grants: vec![grant("node1", 100), grant("node2", 200)], ..self.bare(host) }
-    }
-
-    pub fn set(&mut self, addresses: &[wire::Address], pods: Vec<wire::Pod>) {
-        self.node.programmer.accept(wire::Update { pods, ..snapshot(addresses) });
-        self.node.program();
-    }
-
-    pub fn send(&mut self, pod: u8, packet: &Packet) -> Result<(u32, Vec<u8>), Why> {
-        self.node.forward(pod, &packet.bytes())
-    }
-
-    #[track_caller]
-    pub fn leaves_as(&mut self, pod: u8, sent: Packet, expected: Packet) {
-        assert_eq!(self.send(pod, &sent), Ok((UPLINK, expected.ttl(59).network())), "{:?}", self.v);
-    }
-
-    /// Returns the source that it was given.
-    #[track_caller]
-    pub fn leaves_on_our_block(&mut self, pod: u8, sent: &Packet, public: IpAddr) -> SocketAddr {
-        let (link, left) = self.send(pod, sent).unwrap();
-        let echo_id = if matches!(sent.body, Body::Echo { .. }) { 4 } else { 0 };
-        let at = if self.v.ipv6 { 40 } else { 20 } + echo_id;
-        let source = SocketAddr::new(public, u16::from_be_bytes([left[at], left[at + 1]]));
-        assert_eq!(left[at], 100, "{source} is not in our block");
-        assert_eq!((link, left), (UPLINK, sent.clone().src(source).ttl(59).network()));
-        source
-    }
-}
-
-pub fn answer_to(packet: &Packet) -> Packet {
-    let body = match packet.body {
-        Body::Echo { .. } => Body::Echo { reply: true },
-        Body::Tcp { sequence, acknowledged, .. } => {
-            Body::Tcp { flags: "S.", sequence, acknowledged }
-        }
-        ref other => other.clone(),
-    };
-    Packet { src: packet.dst, dst: packet.src, body, ..packet.clone() }
-}
-
-pub fn with_ports(src: SocketAddr, dst: SocketAddr) -> [Packet; 3] {
-    [tcp(src, dst, "S"), udp(src, dst), packet(src, dst, Body::Echo { reply: false })]
-}
 
 fn of_every_protocol(src: SocketAddr, dst: SocketAddr) -> Vec<Packet> {
     let others = [IpNumber::GRE, IpNumber::ENCAPSULATING_SECURITY_PAYLOAD];
@@ -130,7 +28,7 @@ fn a_whole_address_takes_and_sends_every_protocol_with_its_ports_unchanged() {
     in_each_variant(|mut s| {
         let (public, pod) = (SocketAddr::new(s.v.public(128), 8080), s.pod(2));
         s.set(
-            &[s.whole(128, 1, 2), s.whole(129, 2, 2)],
+            &[s.one_to_one(128, 1, 2), s.one_to_one(129, 2, 2)],
             vec![identity(2, Mode::OneToOne, &[public.ip()])],
         );
         for sent in of_every_protocol(pod, s.remote) {
@@ -139,20 +37,20 @@ fn a_whole_address_takes_and_sends_every_protocol_with_its_ports_unchanged() {
             let rows = [
                 from_wire("an error", too_big(s.v.public(1), left.clone()))
                     .passes_as(too_big(s.v.public(1), sent.clone())),
-                from_wire("its answer", answer_to(&left)).passes_as(answer_to(&sent)),
+                from_wire("its answer", reply_to(&left)).passes_as(reply_to(&sent)),
             ];
             check(&mut s.node, s.v, rows);
         }
-        for call in of_every_protocol(s.v.client(40_000), public) {
-            let delivered = call.clone().dst(pod);
-            let elsewhere = call.clone().dst((s.v.public(129), 8080).into());
+        for request in of_every_protocol(s.v.client(40_000), public) {
+            let delivered = request.clone().dst(pod);
+            let elsewhere = request.clone().dst((s.v.public(129), 8080).into());
             let steered = elsewhere.clone().macs(node_mac(1), node_mac(2)).ttl(59);
             let rows = [
-                from_wire("a call", call.clone()).passes_as(delivered.clone()),
+                from_wire("a call", request.clone()).passes_as(delivered.clone()),
                 from_wire("for another node's pod", elsewhere).turns_round_as(steered),
             ];
             check(&mut s.node, s.v, rows);
-            s.leaves_as(2, answer_to(&delivered), answer_to(&call));
+            s.leaves_as(2, reply_to(&delivered), reply_to(&request));
         }
         let tail = Packet {
             payload: vec![7; 100],
@@ -172,13 +70,15 @@ fn each_reply_leaves_from_the_address_that_was_called() {
     in_each_variant(|mut s| {
         let [first, second] = [128, 129].map(|host| SocketAddr::new(s.v.public(host), 8080));
         s.set(
-            &[s.whole(128, 1, 2), s.whole(129, 1, 2)],
+            &[s.one_to_one(128, 1, 2), s.one_to_one(129, 1, 2)],
             vec![identity(2, Mode::OneToOne, &[first.ip()])],
         );
         for called in [second, first] {
-            for call in of_every_protocol(s.v.client(40_000 + u16::from(called == first)), called) {
-                s.node.receive(&call.bytes());
-                s.leaves_as(2, answer_to(&call).src(s.pod(2)), answer_to(&call));
+            for request in
+                of_every_protocol(s.v.client(40_000 + u16::from(called == first)), called)
+            {
+                s.node.receive(&request.bytes());
+                s.leaves_as(2, reply_to(&request).src(s.pod(2)), reply_to(&request));
             }
         }
         s.leaves_as(2, tcp(s.pod(2), s.remote, "S"), tcp(first, s.remote, "S"));
@@ -195,7 +95,7 @@ fn a_whole_address_takes_its_connections_to_the_next_pod() {
                 identity(holder, Mode::OneToOne, &[public.ip()]),
                 identity(other, Mode::OneToOne, &[]),
             ];
-            s.set(&[s.whole(128, 1, holder)], pods);
+            s.set(&[s.one_to_one(128, 1, holder)], pods);
             let delivered = segment.clone().dst(s.pod(holder));
             check(
                 &mut s.node,
@@ -230,14 +130,14 @@ fn pods_share_an_address_and_only_answers_come_back() {
 
             for (sent, source) in [first, second].into_iter().zip(sources) {
                 let (left, router) = (sent.clone().src(source), s.v.public(1));
-                let for_node2 = answer_to(&left).dst((public, 51_200).into());
+                let for_node2 = reply_to(&left).dst((public, 51_200).into());
                 let rows = [
-                    from_wire("the answer", answer_to(&left)).passes_as(answer_to(&sent)),
+                    from_wire("the answer", reply_to(&left)).passes_as(reply_to(&sent)),
                     from_wire("an error", too_big(router, left.clone()))
                         .passes_as(too_big(router, sent)),
-                    from_wire("from a stranger", answer_to(&left).src((s.v.public(9), 443).into()))
+                    from_wire("from a stranger", reply_to(&left).src((s.v.public(9), 443).into()))
                         .gets_dropped(Why::Unsolicited),
-                    from_wire("for no one's block", answer_to(&left).dst((public, 22).into()))
+                    from_wire("for no one's block", reply_to(&left).dst((public, 22).into()))
                         .gets_dropped(Why::Unsolicited),
                     from_wire("for node2's block", for_node2.clone())
                         .turns_round_as(for_node2.macs(node_mac(1), node_mac(2)).ttl(59)),
@@ -292,19 +192,19 @@ fn an_identity_applies_only_to_its_destinations() {
 fn every_port_is_used_before_any_flow_fails_and_more_are_asked_for_early() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _context = runtime.enter();
-    let mut s = Scene::new(VARIANTS[0]);
+    let mut s = NodeWithPods::new(VARIANTS[0]);
     let mut pressure =
         lodestone_agent::datapath::notifications(&mut s.node.programs.open_maps().programs)
             .unwrap();
     let public = s.v.public(128);
     s.set(&[s.shared(128)], vec![identity(2, Mode::Shared, &[public])]);
-    let call = |s: &Scene, port| udp((s.pod(2).ip(), port).into(), s.remote);
+    let request = |s: &NodeWithPods, port| udp((s.pod(2).ip(), port).into(), s.remote);
 
     let mut used = BTreeSet::new();
     for port in 1..=256 {
-        used.insert(s.leaves_on_our_block(2, &call(&s, port), public));
+        used.insert(s.leaves_on_our_block(2, &request(&s, port), public));
         if port == 200 {
-            // An earlier test may have left notes of other kinds.
+            // An earlier test may have left notifications of other kinds.
             let mut notes = std::iter::from_fn(|| {
                 runtime
                     .block_on(tokio::time::timeout(xtask::process::PATIENCE, pressure.recv()))
@@ -315,8 +215,8 @@ fn every_port_is_used_before_any_flow_fails_and_more_are_asked_for_early() {
         }
     }
     assert_eq!(used.len(), 256);
-    assert_eq!(s.send(2, &call(&s, 257)), Err(Why::NoFreePort));
-    s.leaves_on_our_block(2, &call(&s, 257).dst(s.v.client(444)), public);
+    assert_eq!(s.send(2, &request(&s, 257)), Err(Why::NoFreePort));
+    s.leaves_on_our_block(2, &request(&s, 257).dst(s.v.client(444)), public);
 }
 
 #[test]
@@ -347,7 +247,7 @@ fn no_pod_gains_by_forging_and_no_answer_reaches_the_next_owner_of_an_address() 
 
 #[test]
 fn a_pod_that_is_no_longer_listed_stays_blocked_until_the_controller_confirms() {
-    let mut s = Scene::new(VARIANTS[0]);
+    let mut s = NodeWithPods::new(VARIANTS[0]);
     let (sent, public) = (udp(s.pod(2), s.remote), s.v.public(128));
     s.set(&[s.shared(128)], vec![identity(2, Mode::Shared, &[public])]);
     let source = s.leaves_on_our_block(2, &sent, public);
@@ -376,18 +276,19 @@ fn two_networks_with_the_same_addresses_each_leave_as_their_own() {
             &[s.shared(128), s.shared(129)],
             gateways.map(|(pod, public)| identity(pod, Mode::Gateway, &[public])).into(),
         );
-        // It is even the address of a pod that has an identity.
+        // One private host even has the same address as a pod with an identity.
         let private = s.pod(3);
         let hosts = [private, SocketAddr::new(s.v.pod(7, 7).ip(), private.port()), s.pod(2)];
         for (gateway, public) in gateways {
-            let calls = hosts.map(|host| with_ports(host, s.remote)).into_iter().flatten();
-            let calls: Vec<_> =
-                calls.map(|sent| (s.leaves_on_our_block(gateway, &sent, public), sent)).collect();
-            for (source, sent) in calls {
+            let requests = hosts.map(|host| with_ports(host, s.remote)).into_iter().flatten();
+            let requests: Vec<_> = requests
+                .map(|sent| (s.leaves_on_our_block(gateway, &sent, public), sent))
+                .collect();
+            for (source, sent) in requests {
                 let left = sent.clone().src(source);
                 let router = s.v.public(1);
                 for (arrives, expected) in [
-                    (answer_to(&left), answer_to(&sent)),
+                    (reply_to(&left), reply_to(&sent)),
                     (too_big(router, left), too_big(router, sent)),
                 ] {
                     let Outcome::Passed(routed) = s.node.receive(&arrives.bytes()) else {

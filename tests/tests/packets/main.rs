@@ -1,5 +1,6 @@
 //! Packets through the real programs, in the kernel, with maps written by the real agent code.
-//! Expected packets are built whole by etherparse, so each checksum is computed independently.
+//! etherparse builds each expected packet from scratch, so its checksums are computed
+//! independently.
 
 mod beside_cnis;
 mod build;

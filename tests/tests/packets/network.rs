@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use xtask::process::{Run, wait_until};
 
-/// Each link's other end has the next index.
+/// The index of the uplink. The other end of every veth here has the next index.
 pub const UPLINK: u32 = 10;
 /// The pods of node1 that have a link.
 pub const PODS: [u8; 3] = [2, 3, 4];
@@ -15,7 +15,8 @@ pub const fn pod_link(pod: u8) -> u32 {
     10 * pod as u32
 }
 
-/// All nodes share these routes, so the far node finds the near ones behind the router.
+/// The uplink and its routes. All nodes of a test share them, so the node in another subnet finds
+/// the others behind the router.
 const UPLINK_SETUP: &str = "\
 link add eth0 index 10 address 02:00:00:00:00:01 up type veth peer wire index 11
 link set wire up

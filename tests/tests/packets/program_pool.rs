@@ -1,5 +1,5 @@
-//! Loaded programs, used again and again with their maps emptied. Verifying them takes a second,
-//! and under emulation half a minute.
+//! A pool of loaded programs, which tests reuse with emptied maps. Verifying the programs takes a
+//! second, and half a minute under emulation.
 
 use std::fs;
 use std::ops::{Deref, DerefMut};
@@ -12,7 +12,7 @@ use aya::Ebpf;
 use lodestone_agent::datapath::{self, Datapath, Limits, UntypedMap};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
-/// Mounted nowhere, so it goes with the process.
+/// A BPF file system that is mounted nowhere, so that it goes with the process.
 static BPFFS: LazyLock<OwnedFd> = LazyLock::new(|| {
     let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
     fsconfig_create(&context).unwrap();
@@ -64,7 +64,7 @@ impl Programs {
         datapath::maps_dir(&self.0.as_ref().unwrap().pins)
     }
 
-    /// As an agent that starts would.
+    /// Opens the pinned maps, as a starting agent would.
     pub fn open_maps(&self) -> Datapath {
         let Loaded { pins, limits, .. } = self.0.as_ref().unwrap();
         Datapath::open(pins, *limits, false).unwrap()

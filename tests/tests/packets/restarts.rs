@@ -10,14 +10,14 @@ use lodestone_ebpf::{DropReason, Flow, LAYOUT_VERSION, Traffic, Tuple};
 use lodestone_proto::agent as wire;
 
 use crate::build::{node_mac, tcp};
-use crate::flow_tables::Server;
+use crate::flow_tables::ServiceNode;
 use crate::rig::{LIMITS, Node, VARIANTS};
 use crate::table::{check, from_wire};
 
 #[test]
 fn flows_and_counters_carry_on_and_the_snapshot_removes_what_is_stale() {
     let v = VARIANTS[0];
-    let mut server = Server::new(v, LIMITS);
+    let mut server = ServiceNode::new(v, LIMITS);
     let (kept, stale) = (server.frontend, (v.public(129), 80).into());
     let kept_service = v.service(kept, 1, &[(1, 2, true)]);
     server.node.serve(&[kept_service.clone(), v.service(stale, 1, &[(3, 2, true)])]);
@@ -42,7 +42,7 @@ fn flows_and_counters_carry_on_and_the_snapshot_removes_what_is_stale() {
 #[test]
 fn own_and_shared_counters_count_alike_and_start_again_for_the_next_tenant() {
     let v = VARIANTS[0];
-    let mut server = Server::new(v, LIMITS);
+    let mut server = ServiceNode::new(v, LIMITS);
     let frontends = [server.frontend, (v.public(129), 80).into()];
     let services = frontends.map(|frontend| v.service(frontend, 1, &[(1, 2, true)]));
     server.node.serve(&services);
@@ -50,7 +50,8 @@ fn own_and_shared_counters_count_alike_and_start_again_for_the_next_tenant() {
         server.frontend = frontend;
         server.connect(port);
     }
-    let traffic = |server: &Server| frontends.map(|frontend| server.node.traffic(frontend.ip()));
+    let traffic =
+        |server: &ServiceNode| frontends.map(|frontend| server.node.traffic(frontend.ip()));
     let [own, shared] = traffic(&server);
     assert_eq!((own.in_packets, own.out_packets, own), (2, 1, shared));
 
@@ -61,7 +62,7 @@ fn own_and_shared_counters_count_alike_and_start_again_for_the_next_tenant() {
 #[test]
 fn counters_start_again_for_a_tenant_that_came_while_no_agent_ran() {
     let v = VARIANTS[0];
-    let mut server = Server::new(v, LIMITS);
+    let mut server = ServiceNode::new(v, LIMITS);
     server.connect(1);
     assert_eq!(server.node.traffic(server.frontend.ip()).in_packets, 2);
 
@@ -79,13 +80,17 @@ fn an_address_past_the_limit_is_reported_and_the_rest_are_served() {
     let services = frontends.map(|frontend| v.service(frontend, 1, &[]));
     node.serve(&services);
     assert_eq!(node.problems(), ["the node has room for 2 addresses; raise agent.maxAddresses"]);
-    let call = |index: usize| from_wire("call", tcp(v.client(1), frontends[index], "S"));
-    check(&mut node, v, [call(1).gets_dropped(DropReason::NoEndpoint), call(2).stays_untouched()]);
+    let request = |index: usize| from_wire("call", tcp(v.client(1), frontends[index], "S"));
+    check(
+        &mut node,
+        v,
+        [request(1).gets_dropped(DropReason::NoEndpoint), request(2).stays_untouched()],
+    );
 }
 
 #[test]
 fn maps_of_another_size_or_a_later_layout_take_over_flows_counters_and_addresses() {
-    let mut server = Server::new(VARIANTS[0], LIMITS);
+    let mut server = ServiceNode::new(VARIANTS[0], LIMITS);
     server.connect(1);
     server.client_sends(2, "S");
     for limits in [Limits { max_addresses: 5000, max_flows: 50_000, ..LIMITS }, LIMITS] {
@@ -99,7 +104,8 @@ fn maps_of_another_size_or_a_later_layout_take_over_flows_counters_and_addresses
     assert_eq!(server.node.traffic(server.frontend.ip()).out_packets, 5);
 }
 
-/// One in which a flow lacks its last field, and maps are missing. Returns its directory.
+/// Rewrites the pins as an earlier layout, in which a flow lacks its last field and some maps are
+/// missing. Returns that layout's directory.
 fn make_the_layout_an_earlier_one(node: &Node) -> PathBuf {
     type ShorterFlow = [u8; offset_of!(Flow, is_overflow)];
     let maps = node.programs.maps_dir();

@@ -18,7 +18,7 @@ fn end(v: Variant, node: u8, port: u16) -> SocketAddr {
     (node_addresses(node)[usize::from(v.ipv6)], port).into()
 }
 
-/// As it reaches `to`.
+/// Encapsulates `inner`, as it is when it reaches the node `to`.
 fn wrapped(v: Variant, from: SocketAddr, to: u8, inner: &Packet) -> Packet {
     let cookie = KEY.sign(&[u64::from_le_bytes(*b"LODEv1 >")]).to_ne_bytes();
     let outer = packet(from, end(v, to, tunnel::PORT), Body::Udp { checksum: false });
@@ -49,7 +49,7 @@ fn through_the_router(
     frame
 }
 
-fn scene(v: Variant) -> (Node, Node, SocketAddr) {
+fn near_and_far(v: Variant) -> (Node, Node, SocketAddr) {
     let frontend = (v.public(128), 80).into();
     let [near, far] = [1, FAR].map(|number| {
         let mut node = Node::new(number, v.hook);
@@ -62,7 +62,7 @@ fn scene(v: Variant) -> (Node, Node, SocketAddr) {
 #[test]
 fn a_request_goes_through_the_tunnel_and_its_reply_comes_back_by_the_holder() {
     for v in VARIANTS {
-        let (mut near, mut far, frontend) = scene(v);
+        let (mut near, mut far, frontend) = near_and_far(v);
         let (client, pod) = (v.client(40_000), v.pod(FAR, 2));
         let request = Packet { class: 0xb9, ..tcp(client, frontend, ".") };
         let steered = request.clone().ttl(59);
@@ -80,7 +80,7 @@ fn a_request_goes_through_the_tunnel_and_its_reply_comes_back_by_the_holder() {
 #[test]
 fn under_bgp_a_reply_is_relayed_only_if_routers_would_filter_it() {
     for v in VARIANTS {
-        let (_, mut far, frontend) = scene(v);
+        let (_, mut far, frontend) = near_and_far(v);
         let routed =
             Some(wire::Routed { policy: "class".into(), announce: true, only_nodes: vec![] });
         let address =
@@ -116,7 +116,7 @@ fn under_bgp_a_reply_is_relayed_only_if_routers_would_filter_it() {
 #[test]
 fn the_tunnel_takes_only_nodes_packets_of_our_addresses() {
     for v in VARIANTS {
-        let (_, mut far, frontend) = scene(v);
+        let (_, mut far, frontend) = near_and_far(v);
         let (peer, request) = (end(v, 1, 50_000), udp(v.client(1), frontend));
         let mut no_cookie = wrapped(v, peer, FAR, &request);
         no_cookie.payload[0] ^= 1;
@@ -136,7 +136,7 @@ fn the_tunnel_takes_only_nodes_packets_of_our_addresses() {
 #[test]
 fn what_would_not_fit_goes_to_the_agent_and_handshakes_ask_for_less() {
     for v in VARIANTS {
-        let (mut near, _, frontend) = scene(v);
+        let (mut near, _, frontend) = near_and_far(v);
         let (fits, headers) =
             (1500 - tunnel::overhead(v.ipv6) as usize, if v.ipv6 { 48 } else { 28 });
         let of_size =
@@ -152,9 +152,10 @@ fn what_would_not_fit_goes_to_the_agent_and_handshakes_ask_for_less() {
             v,
             [from_wire("one byte more", of_size(fits + 1)).gets_dropped(Why::TooBig)],
         );
-        assert_eq!(near.last_errand, Some((fits as u16, of_size(fits + 1).network())));
+        assert_eq!(near.last_punt, Some((fits as u16, of_size(fits + 1).network())));
 
-        // With the holder's own pod the reply is not wrapped, but the next holder's requests may be.
+        // With a local pod nothing is tunnelled, but the MSS is clamped anyway, because after a
+        // failover the requests may be.
         near.serve(&[v.service(frontend, 1, &[(1, 2, true)])]);
         near.receive(&tcp(v.client(1), frontend, "S").bytes());
         let offering =
@@ -172,7 +173,7 @@ fn what_would_not_fit_goes_to_the_agent_and_handshakes_ask_for_less() {
 #[test]
 fn probes_are_answered_across_routers() {
     for v in VARIANTS {
-        let (mut near, ..) = scene(v);
+        let (mut near, ..) = near_and_far(v);
         let (asker, asked) = (end(v, FAR, tunnel::PORT), end(v, 1, tunnel::PORT));
         let probe = |src, dst, kind| {
             let probe = Probe::signed(&KEY, kind, NodeId::of("node1").0, 77);

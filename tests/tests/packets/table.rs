@@ -5,17 +5,17 @@ use lodestone_ebpf::DropReason;
 use crate::build::Packet;
 use crate::rig::{Node, Outcome, Variant};
 
-pub trait Frame {
+pub trait IntoFrame {
     fn frame(self) -> Vec<u8>;
 }
 
-impl Frame for Packet {
+impl IntoFrame for Packet {
     fn frame(self) -> Vec<u8> {
         self.bytes()
     }
 }
 
-impl Frame for Vec<u8> {
+impl IntoFrame for Vec<u8> {
     fn frame(self) -> Vec<u8> {
         self
     }
@@ -29,11 +29,11 @@ pub struct Given {
 
 pub struct Row(Given, Outcome);
 
-pub fn from_wire(description: &'static str, frame: impl Frame) -> Given {
+pub fn from_wire(description: &'static str, frame: impl IntoFrame) -> Given {
     Given { description, from_wire: true, frame: frame.frame() }
 }
 
-pub fn from_pod(description: &'static str, frame: impl Frame) -> Given {
+pub fn from_pod(description: &'static str, frame: impl IntoFrame) -> Given {
     Given { description, from_wire: false, frame: frame.frame() }
 }
 
@@ -43,11 +43,11 @@ impl Given {
         self.passes_as(frame)
     }
 
-    pub fn passes_as(self, frame: impl Frame) -> Row {
+    pub fn passes_as(self, frame: impl IntoFrame) -> Row {
         Row(self, Outcome::Passed(frame.frame()))
     }
 
-    pub fn turns_round_as(self, frame: impl Frame) -> Row {
+    pub fn turns_round_as(self, frame: impl IntoFrame) -> Row {
         Row(self, Outcome::Turned(frame.frame()))
     }
 

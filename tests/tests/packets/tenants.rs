@@ -8,9 +8,8 @@ use lodestone_proto::agent::pod::Mode;
 use lodestone_proto::{agent as wire, pod_digest};
 
 use crate::build::{tcp, udp};
-use crate::identities::{Scene, identity};
 use crate::network::pod_link;
-use crate::rig::{LIMITS, Outcome, VARIANTS, Variant};
+use crate::rig::{LIMITS, NodeWithPods, Outcome, VARIANTS, Variant, identity};
 use crate::table::{check, from_wire};
 
 const TINY: Limits = Limits { entries: Some(64), ..LIMITS };
@@ -19,7 +18,7 @@ fn networks(count: u8) -> Vec<String> {
     (0..count).map(|number| format!("192.0.2.{}/32", 2 * number)).collect()
 }
 
-/// Its three ports share one list, which has the client and `others` more networks.
+/// A Service whose three ports share one source filter, with the client and `others` more networks.
 fn restricted(v: Variant, host: u8, others: u8) -> wire::Address {
     let mut address = v.service((v.public(host), 80).into(), 1, &[(1, 2, true)]);
     address.ports.iter_mut().for_each(|port| (port.restricted, port.source_list) = (true, 7));
@@ -31,7 +30,7 @@ fn restricted(v: Variant, host: u8, others: u8) -> wire::Address {
 #[test]
 fn a_filter_that_does_not_fit_closes_its_own_address_and_no_other() {
     for v in VARIANTS {
-        let mut s = Scene::with_limits(v, TINY);
+        let mut s = NodeWithPods::with_limits(v, TINY);
         let [greedy, modest] = [128, 129].map(|host| SocketAddr::new(v.public(host), 80));
         let open = [greedy, modest].map(|frontend| v.service(frontend, 1, &[(1, 2, true)]));
         s.set(&open, vec![]);
@@ -55,7 +54,7 @@ fn a_filter_that_does_not_fit_closes_its_own_address_and_no_other() {
 
 #[test]
 fn destinations_are_kept_once_and_those_that_do_not_fit_fail_only_their_own_pod() {
-    let mut s = Scene::with_limits(VARIANTS[0], TINY);
+    let mut s = NodeWithPods::with_limits(VARIANTS[0], TINY);
     let (public, client) = (s.v.public(128), format!("{}/32", s.remote.ip()));
     let excluding = |pod, others| wire::Pod {
         excluded_destinations: [networks(others), vec![client.clone()]].concat(),
@@ -75,30 +74,34 @@ fn destinations_are_kept_once_and_those_that_do_not_fit_fail_only_their_own_pod(
 }
 
 /// Serves pod 2, which a client has called.
-fn serving_pod_2(v: Variant) -> (Scene, wire::Address, SocketAddr) {
-    let (mut s, frontend) = (Scene::with_limits(v, LIMITS), (v.public(128), 80).into());
+fn serving_pod_2(v: Variant) -> (NodeWithPods, wire::Address, SocketAddr) {
+    let (mut s, frontend) = (NodeWithPods::with_limits(v, LIMITS), (v.public(128), 80).into());
     let mut address = v.service(frontend, 1, &[(1, 2, true)]);
     address.ports.iter_mut().for_each(|port| port.endpoints[0].pod = pod_digest("pod2"));
     s.set(&[address.clone()], vec![]);
-    let call = udp(v.client(1), frontend);
-    check(&mut s.node, v, [from_wire("a call", call.clone()).passes_as(call.dst(v.pod(1, 2)))]);
+    let request = udp(v.client(1), frontend);
+    check(
+        &mut s.node,
+        v,
+        [from_wire("a call", request.clone()).passes_as(request.dst(v.pod(1, 2)))],
+    );
     (s, address, frontend)
 }
 
-fn give_its_address_to_pod_3(s: &mut Scene) {
+fn give_its_address_to_pod_3(s: &mut NodeWithPods) {
     let old = s.node.local.sandboxes.remove(&pod_link(2)).unwrap();
     s.node.local.sandboxes.get_mut(&pod_link(3)).unwrap().pod.addresses = old.pod.addresses;
 }
 
 #[track_caller]
-fn nothing_is_delivered(s: &mut Scene, frontend: SocketAddr) {
+fn nothing_is_delivered(s: &mut NodeWithPods, frontend: SocketAddr) {
     for packet in [udp(s.v.client(1), frontend), tcp(s.v.client(2), frontend, "S")] {
         let outcome = s.node.receive(&packet.bytes());
         assert!(matches!(outcome, Outcome::Dropped(_)), "{outcome:?}");
     }
 }
 
-fn remove_as_the_hook_does(s: &Scene, pod: IpAddr) {
+fn remove_as_the_hook_does(s: &NodeWithPods, pod: IpAddr) {
     let addresses = UntypedMap::open(&s.node.programs.maps_dir().join("ADDRESSES")).unwrap();
     assert!(addresses.remove(bytemuck::bytes_of(&Ip::from(pod))));
 }

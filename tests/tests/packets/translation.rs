@@ -11,13 +11,13 @@ use crate::rig::{Node, Outcome, VARIANTS, Variant};
 use crate::table::{check, from_pod, from_wire};
 
 /// What node1 serves.
-struct Scene {
+struct Services {
     node: Node,
-    /// Its pod is on node1.
+    /// A Service whose pod is on node1.
     here: SocketAddr,
     /// The same pod, behind another address.
     alias: SocketAddr,
-    /// Its pod is on node2.
+    /// A Service whose pod is on node2.
     elsewhere: SocketAddr,
     empty: SocketAddr,
     unready: SocketAddr,
@@ -26,7 +26,7 @@ struct Scene {
     client: SocketAddr,
 }
 
-fn in_each_variant(test: impl Fn(Variant, Scene)) {
+fn in_each_variant(test: impl Fn(Variant, Services)) {
     for v in VARIANTS {
         let [here, alias, elsewhere, empty, unready, held] =
             [128, 129, 130, 131, 132, 133].map(|host| (v.public(host), 80).into());
@@ -40,7 +40,7 @@ fn in_each_variant(test: impl Fn(Variant, Scene)) {
             wire::Address { ports: vec![], l2: None, ..v.service(held, 1, &[]) },
         ]);
         let (pod, client) = (v.pod(1, 2), v.client(40_000));
-        test(v, Scene { node, here, alias, elsewhere, empty, unready, held, pod, client });
+        test(v, Services { node, here, alias, elsewhere, empty, unready, held, pod, client });
     }
 }
 
@@ -50,7 +50,7 @@ fn to_node2(packet: Packet) -> Packet {
 
 #[test]
 fn steers_to_the_pods_node() {
-    in_each_variant(|v, Scene { mut node, elsewhere, client, .. }| {
+    in_each_variant(|v, Services { mut node, elsewhere, client, .. }| {
         let (syn, datagram) = (tcp(client, elsewhere, "S"), udp(client, elsewhere));
         let error = too_big(v.public(1), tcp(elsewhere, client, "."));
         let rows = [
@@ -69,7 +69,7 @@ fn steers_to_the_pods_node() {
 
 #[test]
 fn delivers_with_the_clients_address_and_replies_as_the_public_one() {
-    in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, client, .. }| {
         let shapes: [fn(Packet) -> Packet; 6] = [
             |segment| segment,
             |segment| Packet { options: true, ..segment },
@@ -98,7 +98,7 @@ fn delivers_with_the_clients_address_and_replies_as_the_public_one() {
 /// Two payload bytes take a checksum through every value, zero included.
 #[test]
 fn keeps_checksums_right_at_their_edge_values() {
-    in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, client, .. }| {
         for (template, offset) in [(udp(client, here), 6), (tcp(client, here, "."), 16)] {
             let with =
                 |word: u16| Packet { payload: word.to_be_bytes().into(), ..template.clone() };
@@ -120,7 +120,7 @@ fn keeps_checksums_right_at_their_edge_values() {
 
 #[test]
 fn translates_icmp_errors_both_ways() {
-    in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, client, .. }| {
         let (router, this_node) = (v.public(1), v.public(11));
         for request in [tcp(client, here, "S"), udp(client, here)] {
             let delivered = request.clone().dst(pod);
@@ -145,7 +145,7 @@ fn translates_icmp_errors_both_ways() {
 
 #[test]
 fn follows_fragments_by_their_first() {
-    in_each_variant(|v, Scene { mut node, here, elsewhere, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, elsewhere, pod, client, .. }| {
         let halves = |whole: Packet| {
             let half =
                 |range| Packet { payload: vec![7; 100], fragment: Some(range), ..whole.clone() };
@@ -176,7 +176,7 @@ fn follows_fragments_by_their_first() {
 
 #[test]
 fn answers_ping_only_while_attached() {
-    in_each_variant(|v, Scene { mut node, empty, held, client, .. }| {
+    in_each_variant(|v, Services { mut node, empty, held, client, .. }| {
         let ping = |dst| packet(client, dst, Body::Echo { reply: false });
         let pong = packet(empty, client, Body::Echo { reply: true }).ttl(64);
         let rows = [
@@ -190,7 +190,7 @@ fn answers_ping_only_while_attached() {
 
 #[test]
 fn drops_and_counts_what_it_cannot_serve() {
-    in_each_variant(|v, Scene { mut node, here, empty, unready, held, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, empty, unready, held, client, .. }| {
         let mut truncated = tcp(client, here, "S").bytes();
         truncated.pop();
         let headless =
@@ -219,7 +219,7 @@ fn drops_and_counts_what_it_cannot_serve() {
 
 #[test]
 fn leaves_other_traffic_alone() {
-    in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, client, .. }| {
         let kubelet = (v.public(11), 10_250).into();
         let mut other_ether_type = tcp(client, here, "S").bytes();
         other_ether_type[12..14].copy_from_slice(&[0x88, 0xcc]);
@@ -238,7 +238,7 @@ fn leaves_other_traffic_alone() {
 
 #[test]
 fn an_old_flow_does_not_capture_a_direct_connection() {
-    in_each_variant(|v, Scene { mut node, here, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, client, .. }| {
         for request in [tcp(client, here, "S"), udp(client, here)] {
             let direct = request.clone().dst(pod);
             let rows = [
@@ -253,7 +253,7 @@ fn an_old_flow_does_not_capture_a_direct_connection() {
 
 #[test]
 fn one_client_port_reaches_one_pod_by_two_addresses() {
-    in_each_variant(|v, Scene { mut node, here, alias, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, alias, pod, client, .. }| {
         node.receive(&tcp(client, here, "S").bytes());
         let Outcome::Passed(second) = node.receive(&tcp(client, alias, "S").bytes()) else {
             panic!()
@@ -274,7 +274,7 @@ fn one_client_port_reaches_one_pod_by_two_addresses() {
 
 #[test]
 fn a_client_that_the_reply_would_reach_past_us_is_source_translated() {
-    in_each_variant(|v, Scene { mut node, here, pod, .. }| {
+    in_each_variant(|v, Services { mut node, here, pod, .. }| {
         let own = node_mac(1);
         let neighbour = SocketAddr::new(v.pod(1, 9).ip(), 40_001);
         let as_seen = SocketAddr::new(here.ip(), 40_001);
@@ -300,7 +300,7 @@ fn a_client_that_the_reply_would_reach_past_us_is_source_translated() {
 
 #[test]
 fn a_detached_address_sends_nothing_more() {
-    in_each_variant(|v, Scene { mut node, here, alias, pod, client, .. }| {
+    in_each_variant(|v, Services { mut node, here, alias, pod, client, .. }| {
         node.receive(&udp(client, here).bytes());
         let held = wire::Address { ports: vec![], l2: None, ..v.service(here, 1, &[]) };
         node.serve(&[held, v.service(alias, 1, &[(1, 2, true)])]);

@@ -48,7 +48,7 @@ fn connect<'a>(
     Ok((node, router, peer(&neighbour)))
 }
 
-/// Waits for the router to get so many more control packets. Four make a detection time.
+/// Waits until the router has received `more` control packets. Four last one detection time.
 fn until_more_packets(node: &mut RoutingNode, cable: &Cable, more: u64) -> Result<()> {
     let count = |_: &mut RoutingNode| -> Result<u64> {
         let rules = cable.on_router("nft").args(["list", "table", "inet", "bfd"]).read()?;

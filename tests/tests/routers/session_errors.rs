@@ -84,7 +84,7 @@ fn a_peer_that_sends_a_full_table_and_never_reads_delays_no_other() -> Result<()
     let update = message(2, &[&[0; 4][..], &[24, 10, 1, 2].repeat(1_000)].concat());
     (0..1_000).try_for_each(|_| stream.write_all(&update))?;
 
-    // More than the connection holds, for the deaf peer alone.
+    // The peer that never reads gets more routes than its connection can buffer.
     let only_deaf = RoutePolicy { name: "bulk".into(), peers: vec!["deaf".into()], ..policy() };
     let bulk = (0..40_000u16).map(|number| {
         let mut address = announced(&format!("2001:db8:1::{number:x}"));

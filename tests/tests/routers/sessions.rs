@@ -58,10 +58,10 @@ fn external_with_four_byte_asns(kind: RouterKind) -> Result<()> {
         |table| table.values().any(|route| route.communities.is_empty()),
     );
     assert_eq!(node.session().establishments, 1);
-    // BIRD offers this one.
+    // BIRD offers this route, which the node must not install.
     assert_eq!(command("ip").args(["route", "show", "198.18.0.0/15"]).read()?, "");
 
-    // At once, though the router would wait ten minutes for a restart.
+    // Removing the peer withdraws the routes at once, without the ten minutes of graceful restart.
     node.apply(Update { removed_peers: vec!["router".into()], ..Default::default() });
     until_routes(node, &router, &[]);
     Ok(())
