@@ -2,7 +2,7 @@
 # When this is empty, the chart creates no class.
 addresses: []
 
-# The default class is announced to PublicIPPeers over BGP, and not by ARP and NDP.
+# Announce the default class to PublicIPPeers over BGP, instead of by ARP and NDP.
 bgp: false
 
 # For a single-tenant cluster: every LoadBalancer Service that names no claim gets an address of
@@ -15,19 +15,19 @@ autoClaim: false
 # No class hands out an address in any of them.
 internalNetworks: []
 
-# How much of the nodes' tables one namespace may have: see docs/limits.md. Null is 12.
+# The percentage of the nodes' tables that one namespace may use: see docs/limits.md. Null means 12.
 namespaceSharePercent: null
 
-# No class hands out addresses. Set it while restoring a backup.
+# Stop every class from handing out addresses. Set this while restoring a backup.
 pauseAllocation: false
 
-# json or text, for every container.
+# The log format of every container: json or text.
 logFormat: json
 
 image:
   # Where you pushed the image that `cargo xtask dist` writes.
   repository: lodestone.test/lodestone
-  # Empty means the chart's appVersion.
+  # The image's tag. Empty means the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -39,10 +39,10 @@ apiServer:
   port: 6443
 
 controller:
-  # One leads, and the others stand by.
+  # One replica leads, and the others stand by.
   replicas: 2
   priorityClassName: system-cluster-critical
-  # Such as those that give it a cloud identity.
+  # Annotations for the controller's ServiceAccount, such as those that give it a cloud identity.
   serviceAccountAnnotations: {}
   # A `tracing` filter, such as `debug` or `info,lodestone_controller=debug`.
   logLevel: info
@@ -71,7 +71,7 @@ agent:
   # Sizes of the eBPF tables. Null keeps the agent's own defaults: see docs/performance.md.
   maxAddresses: null
   maxFlows: null
-  # For a trial, add a label that only some nodes have.
+  # The nodes that get an agent. For a trial, add a label that only some nodes have.
   nodeSelector:
     kubernetes.io/os: linux
   # Any node that runs a pod behind a public address needs an agent, whatever its taints.
@@ -86,20 +86,20 @@ agent:
 # The container runtime's hook, which holds a pod back until its outbound identity is in place.
 # See docs/outbound.md.
 cni:
-  # Without it, Services work as ever, but no claim that pods leave as becomes Ready.
+  # Without the hook, Services still work, but no claim for outbound traffic becomes Ready.
   enabled: true
   # Lets containerd run the hook as an NRI plugin, whatever the CNI is. Set it to false where the
   # nodes' /etc is read-only, as on Talos.
   nri: true
-  # Where the runtime looks for CNI plugins and their configuration. They matter only without NRI.
+  # Where the runtime looks for CNI plugins and their configuration. These matter only without NRI.
   binDir: /opt/cni/bin
   confDir: /etc/cni/net.d
 
 # Other backends, each in a container beside the controller. See docs/backends.md.
 provisioners:
-  # Any of metallb, cilium, kube-vip, openelb, aws and gcp.
+  # The built-in provisioners to run: any of metallb, cilium, kube-vip, openelb, aws and gcp.
   builtIn: []
-  # For those containers, such as a cloud's credentials.
+  # Variables and volumes for the built-in provisioners, such as a cloud's credentials.
   env: []
   volumeMounts: []
   volumes: []
@@ -107,9 +107,10 @@ provisioners:
     requests:
       cpu: 5m
       memory: 16Mi
-  # Your own. Each mounts the volume `provisioners`, and runs as user 65532.
+  # Containers of your own provisioners. Each mounts the volume `provisioners`, and runs as user
+  # 65532.
   extraContainers: []
-  # RBAC rules for the objects that yours ask the controller to write.
+  # RBAC rules for the objects that your provisioners ask the controller to write.
   extraRules: []
 
 # See docs/metrics.md. Agents can be scraped only once `agent.listen` is not on loopback.
@@ -118,7 +119,7 @@ monitoring:
   prometheusOperator: false
   # A ConfigMap with the Grafana dashboard.
   dashboard: false
-  # On each of these, for your Prometheus and Grafana to select them by.
+  # Labels for these objects, by which your Prometheus and Grafana select them.
   labels: {}
 
 # Keeps tenants from choosing a Service's address themselves. See docs/admission.md.
@@ -132,14 +133,14 @@ admission:
     clusterAdmins: true
     users: []
     groups: []
-    # Each as namespace/name.
+    # ServiceAccounts, each as namespace/name.
     serviceAccounts: []
   # ServiceAccounts, each as namespace/name, that act for many tenants, such as Flux's or Argo CD's.
   # They may pin only addresses outside every PublicIPClass, even if `allow` covers them too.
   gitOpsServiceAccounts: []
   # More annotations to guard, for backends that the chart does not know.
   extraAnnotations:
-    # Their values are addresses, separated by commas.
+    # Annotations whose values are addresses, separated by commas.
     addresses: []
-    # Their values are anything else, such as a pool's name.
+    # Annotations whose values are anything else, such as a pool's name.
     other: []

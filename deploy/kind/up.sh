@@ -14,10 +14,10 @@ for image in lodestone toolbox; do
   kind load image-archive --name lodestone "target/dist/$image-image.tar"
 done
 
-# A node's own image has curl, and is here already.
+# The client uses a node's image, which has curl and is already on this machine.
 docker run --detach --name lodestone-client --network "$network" --entrypoint sleep \
   "$(docker inspect --format '{{.Config.Image}}' lodestone-control-plane)" infinity
 
-# Each uplink is a veth, whose far end takes no frames from XDP.
+# The agents use TC, because each uplink is a veth whose far end takes no frames from XDP.
 helm install lodestone target/dist/lodestone-*.tgz --namespace lodestone-system --create-namespace \
   --set agent.hook=tc --set 'addresses={203.0.113.128/25,2001:db8:113::1:0/112}' --wait

@@ -11,7 +11,7 @@
 ) | toJson }}
 {{- end }}
 
-{{/* Those that reach an address by a name, a pool or a sharing key, as a JSON list. */}}
+{{/* The annotations that reach an address by a name, a pool or a sharing key, as a JSON list. */}}
 {{- define "lodestone.admission.otherAnnotations" -}}
 {{- concat .Values.admission.extraAnnotations.other (list
   "metallb.io/address-pool"

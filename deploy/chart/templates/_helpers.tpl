@@ -29,7 +29,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{/*
-A container's `resources`. Takes them, and the memory limit in MiB that it has unless they name one.
+A container's `resources`. Takes the user's values, and a default memory limit in MiB.
 docs/limits.md says how each limit follows from the sizes of the tables.
 */}}
 {{- define "lodestone.resources" -}}
@@ -37,7 +37,7 @@ docs/limits.md says how each limit follows from the sizes of the tables.
 {{- mergeOverwrite $limit (index . 0 | default dict) | toYaml }}
 {{- end }}
 
-{{/* In MiB, what the addresses and all that tenants may put behind them can take. */}}
+{{/* The memory in MiB for the addresses, and for all that tenants may put behind them. */}}
 {{- define "lodestone.addressMemory" -}}
 {{- div (mul 48 (max 32768 (int64 .Values.agent.maxAddresses))) 1024 }}
 {{- end }}

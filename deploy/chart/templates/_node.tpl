@@ -43,7 +43,7 @@ securityContext:
 # Programs and maps are pinned here, so that they outlive the pod.
 - name: bpffs
   hostPath: {path: /sys/fs/bpf, type: Directory}
-# Shared with the runtime's hook, which runs on the node.
+# This directory is shared with the container runtime's hook, which runs on the node.
 - name: state
   hostPath: {path: /var/lib/lodestone, type: DirectoryOrCreate}
 # The runtime's record of which link is which pod's.

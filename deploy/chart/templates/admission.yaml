@@ -75,8 +75,8 @@ spec:
   validationActions: {{ include "lodestone.admission.actions" . }}
 {{- if $admission.gitOpsServiceAccounts }}
 ---
-# A policy of its own, because one with parameters runs once for each class, and not at all
-# while there is none.
+# This is a separate policy, because a policy with parameters runs once for each class, and not at
+# all while there is none.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

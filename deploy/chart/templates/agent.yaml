@@ -42,7 +42,7 @@ spec:
       nodeSelector:
         {{- toYaml $agent.nodeSelector | nindent 8 }}
       tolerations:
-        # It is what that taint waits for.
+        # The agent must tolerate this taint, which is lifted only once the agent runs.
         - {key: network.cozystack.io/agent-not-ready, operator: Exists}
         {{- with $agent.tolerations }}
         {{- toYaml . | nindent 8 }}

@@ -16,8 +16,8 @@ metadata:
   labels:
     {{- include "lodestone.labels" . | nindent 4 }}
 rules:
-  # `delete` on claims and nodes' links only lets it change their owners, where the admission
-  # plugin OwnerReferencesPermissionEnforcement is on.
+  # The controller needs `delete` on claims and PublicIPNodes only to change their owners, where the
+  # admission plugin OwnerReferencesPermissionEnforcement is on.
   - apiGroups: [network.cozystack.io]
     resources: [publicips, publicipclaims, publicipnodes]
     verbs: [get, list, watch, create, patch, delete]
@@ -37,7 +37,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
-  # Only to add and remove the taint network.cozystack.io/agent-not-ready.
+  # The controller patches Nodes only for the taint network.cozystack.io/agent-not-ready.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
@@ -58,7 +58,7 @@ rules:
     verbs: [create]
   {{- with .Values.provisioners }}
   {{- if or .builtIn .extraContainers }}
-  # For other backends' pins.
+  # The controller writes the annotations that pin an address for another backend.
   - apiGroups: [""]
     resources: [services]
     verbs: [patch]
@@ -90,7 +90,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets, configmaps]
     verbs: [create]
-  # For the passwords of PublicIPPeers.
+  # The controller reads the Secrets that hold the passwords of PublicIPPeers.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, watch]
@@ -130,7 +130,7 @@ subjects:
 {{- end }}
 {{- if .Values.admission.enabled }}
 ---
-# RBAC cannot narrow the controller's right to patch Nodes, so this does.
+# RBAC cannot narrow the controller's right to patch Nodes, so this policy does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

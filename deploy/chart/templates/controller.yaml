@@ -18,7 +18,7 @@ spec:
   selector:
     {{- include "lodestone.selector" "controller" | nindent 4 }}
   {{- if $hasProvisioners }}
-  # A provisioner that crashes makes its pod unready, and must not cut the agents off.
+  # A provisioner that crashes makes the controller's pod unready, which must not cut agents off.
   publishNotReadyAddresses: true
   {{- end }}
   ports:
@@ -49,7 +49,7 @@ spec:
       serviceAccountName: lodestone-controller
       priorityClassName: {{ quote $controller.priorityClassName }}
       enableServiceLinks: false
-      # It resolves no cluster names.
+      # The controller resolves no cluster names, so it need not wait for cluster DNS.
       dnsPolicy: Default
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
@@ -58,7 +58,7 @@ spec:
       nodeSelector:
         {{- toYaml $controller.nodeSelector | nindent 8 }}
       tolerations:
-        # It is the one that removes this taint.
+        # The controller must tolerate this taint, because it is what removes the taint.
         - {key: network.cozystack.io/agent-not-ready, operator: Exists}
         {{- with $controller.tolerations }}
         {{- toYaml . | nindent 8 }}
@@ -123,7 +123,7 @@ spec:
             {{- $limit := add 512 (include "lodestone.addressMemory" .) }}
             {{- include "lodestone.resources" (list $controller.resources $limit) | nindent 12 }}
           {{- include "lodestone.unprivileged" . | nindent 10 }}
-      {{- /* Only then, as `kubectl drain` refuses a pod with an emptyDir unless it is told. */}}
+      {{- /* Only provisioners get this volume: by default, `kubectl drain` refuses a pod with an emptyDir. */}}
       {{- if $hasProvisioners }}
           volumeMounts:
             - {name: provisioners, mountPath: /run/provisioners}

@@ -1,4 +1,4 @@
-{{- /* These refuse what would leave an address dark, whoever asks. */}}
+{{- /* These policies refuse, from any user, the changes that would stop an address being served. */}}
 {{- if .Values.admission.enabled }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
