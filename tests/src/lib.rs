@@ -4,6 +4,7 @@
 //! expect to fail, such as probes and `try_` methods, return a `Result`.
 
 mod attracting;
+mod bpffs;
 mod capture;
 mod class;
 mod cluster;
@@ -33,6 +34,7 @@ mod workloads;
 pub use xtask::lab::{Family, Host, Lab};
 
 pub use crate::attracting::{routers_next_hop, until_held, until_lost};
+pub use crate::bpffs::private_bpffs;
 pub use crate::capture::{Capture, CapturedFrame};
 pub use crate::class::Class;
 pub use crate::cluster::{Namespace, Object};
@@ -42,7 +44,7 @@ pub use crate::guest::Guest;
 pub use crate::metrics::Metrics;
 pub use crate::netns::{Netns, TemporaryChange, partition};
 pub use crate::plugin::PluginOutput;
-pub use crate::probe::{Connection, Page, Probe, neighbour};
+pub use crate::probe::{Connection, Page, Probe, neighbour, pattern};
 pub use crate::readiness::{RunningPod, ingress};
 pub use crate::routes::{next_hops, route_details, until_routed};
 pub use crate::scenario::{Exclusive, Scenario};

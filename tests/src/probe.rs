@@ -215,7 +215,7 @@ impl Connection {
 }
 
 /// Returns a payload whose period is prime, so that a lost or repeated segment changes it.
-fn pattern(size: usize) -> Vec<u8> {
+pub fn pattern(size: usize) -> Vec<u8> {
     (0..251).cycle().take(size).collect()
 }
 

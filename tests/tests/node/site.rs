@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 use lodestone_proto::agent as wire;
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use lodestone_tests::{pattern, private_bpffs};
 use socket2::{Domain, Protocol, Socket, Type};
 use tempfile::TempDir;
 use tokio::sync::watch;
@@ -67,10 +67,7 @@ impl Site {
 
         let dir = tempfile::tempdir().unwrap();
         let (_controller, facts) = controller::start(&node, dir.path(), [0, 1].map(service).into());
-        let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
-        fsconfig_create(&context).unwrap();
-        let bpffs =
-            fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()).unwrap();
+        let bpffs = private_bpffs().unwrap();
         Self { outside, node, pod, agent: None, dir, bpffs, facts, _controller }
     }
 
@@ -240,10 +237,6 @@ pub fn until<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> T {
     let mut last = None;
     let waited = wait_until(what, || Ok(last.insert(attempt()).is_ok()));
     last.unwrap().unwrap_or_else(|error| panic!("{waited:?}: {error:?}"))
-}
-
-fn pattern(size: usize) -> Vec<u8> {
-    (0..251).collect::<Vec<u8>>().repeat(size / 251 + 1)[..size].into()
 }
 
 /// The server answers each block with the client's address, and the block.

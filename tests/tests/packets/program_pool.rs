@@ -10,14 +10,9 @@ use std::sync::{LazyLock, Mutex};
 
 use aya::Ebpf;
 use lodestone_agent::datapath::{self, Datapath, Limits, UntypedMap};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use lodestone_tests::private_bpffs;
 
-/// A BPF file system that is mounted nowhere, so that it goes with the process.
-static BPFFS: LazyLock<OwnedFd> = LazyLock::new(|| {
-    let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
-    fsconfig_create(&context).unwrap();
-    fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()).unwrap()
-});
+static BPFFS: LazyLock<OwnedFd> = LazyLock::new(|| private_bpffs().unwrap());
 static IDLE: Mutex<Vec<Loaded>> = Mutex::new(Vec::new());
 
 struct Loaded {
