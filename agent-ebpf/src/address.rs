@@ -110,6 +110,11 @@ pub struct LocalPod {
 
 impl LocalPod {
     #[inline(always)]
+    pub fn has_identity(&self) -> bool {
+        self.snat != SnatMode::CNI
+    }
+
+    #[inline(always)]
     pub fn is_in_open_vswitch(&self) -> bool {
         self.link != 0 && self.routed_on == 0
     }

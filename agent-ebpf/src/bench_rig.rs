@@ -1,7 +1,9 @@
-//! Programs for benchmarks and tests. No part of the agent.
+//! Programs for benchmarks and tests. The agent does not load them.
 
 #![no_std]
 #![no_main]
+
+mod runtime;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
@@ -13,13 +15,13 @@ use aya_ebpf::programs::{TcContext, XdpContext};
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 const WORDS: usize = 7;
-/// As far as IPv6's source port.
+/// A frame's first bytes, as far as the source port of an IPv6 packet.
 type Start = [u64; WORDS];
 
 /// The switch's ports, by the MAC behind each.
 #[map]
 static PORTS: HashMap<[u8; 6], u32> = HashMap::with_max_entries(16, 0);
-/// The start of a frame that has arrived, and then a mask of the bits that matter.
+/// The start of the frames to count, and then a mask of the bits that matter.
 #[map]
 static EXPECTED: Array<[Start; 2]> = Array::with_max_entries(1, 0);
 #[map]
@@ -55,7 +57,7 @@ fn switch(ctx: XdpContext) -> u32 {
     }
 }
 
-/// Ends a frame's way at the door of a node's stack.
+/// Counts and drops the expected frames, just before they would enter a node's stack.
 #[classifier]
 fn sink(ctx: TcContext) -> i32 {
     if ctx.load(0).is_ok_and(|start| counts(&start)) { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
@@ -79,7 +81,7 @@ fn reflect(ctx: TcContext) -> i32 {
     unsafe { bpf_redirect((*ctx.as_ptr().cast::<__sk_buff>()).ifindex, 0) as i32 }
 }
 
-/// Changes no checksum.
+/// Swaps two adjacent fields, which changes no checksum.
 #[inline(always)]
 fn swap<const N: usize>(ctx: &TcContext, at: usize) -> Option<()> {
     let [first, second]: [[u8; N]; 2] = ctx.load(at).ok()?;
@@ -99,23 +101,14 @@ fn acknowledge(ctx: &TcContext, tcp: usize) -> Option<()> {
     ctx.l4_csum_replace(tcp + 16, flags.into(), (flags | ACK).into(), 4).ok()
 }
 
-/// Stands for someone else's program.
+/// Stands in for another product's XDP program.
 #[xdp]
 fn pass(_: XdpContext) -> u32 {
     xdp_action::XDP_PASS
 }
 
-/// Stands for someone else's program, which ends the chain and so erases `tc_index`.
+/// Stands in for a CNI's program, which ends the chain and so erases `tc_index`.
 #[classifier]
 fn accept(_: TcContext) -> i32 {
     TC_ACT_OK
 }
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
-}
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

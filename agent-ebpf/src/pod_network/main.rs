@@ -1,4 +1,4 @@
-//! The programs of the lab's `ebpf` pod network. No part of the agent.
+//! The programs of the lab's `ebpf` pod network. The agent does not load them.
 //!
 //! They treat packets as Cilium does with eBPF masquerade and host routing. Each ends its hook's
 //! chain: none returns `TC_ACT_UNSPEC`, and `TC_ACT_OK` makes the kernel overwrite `tc_index`.
@@ -6,8 +6,18 @@
 #![no_std]
 #![no_main]
 
+/// A copy of the value under a key of a hash map.
+macro_rules! copied {
+    ($map:ident, $key:expr) => {
+        // SAFETY: a map's value stays readable for as long as the program runs.
+        $map.get_ptr($key).map(|value| unsafe { *value })
+    };
+}
+
 mod packet;
 mod pod;
+#[path = "../runtime.rs"]
+mod runtime;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{
@@ -56,7 +66,7 @@ fn from_pod(ctx: TcContext) -> i32 {
     if packet.is_ndp && stays_inside {
         return TC_ACT_OK;
     }
-    if copy(PODS.get_ptr(&flow.src)).is_none_or(|pod| pod.link != link(&ctx)) {
+    if copied!(PODS, &flow.src).is_none_or(|pod| pod.link != link(&ctx)) {
         return TC_ACT_SHOT;
     }
     let origin = track(flow, packet.opens, Origin::Pod);
@@ -88,7 +98,7 @@ fn to_uplink(ctx: TcContext) -> i32 {
         let _ = MASQUERADED.remove(&packet.flow.reversed());
         return TC_ACT_OK;
     }
-    let is_reply = copy(FLOWS.get_ptr(&packet.flow)).is_some_and(|origin| origin != Origin::Pod);
+    let is_reply = copied!(FLOWS, &packet.flow).is_some_and(|origin| origin != Origin::Pod);
     if is_reply || !packet.has_ports {
         return TC_ACT_OK;
     }
@@ -103,12 +113,12 @@ fn to_uplink(ctx: TcContext) -> i32 {
 fn from_uplink(ctx: TcContext) -> i32 {
     let Some(mut packet) = Packet::parse(&ctx) else { return TC_ACT_OK };
     if !packet.opens
-        && let Some(pod) = copy(MASQUERADED.get_ptr(&packet.flow))
+        && let Some(pod) = copied!(MASQUERADED, &packet.flow)
         && packet.set_destination(&ctx, pod).is_none()
     {
         return TC_ACT_SHOT;
     }
-    let Some(pod) = copy(PODS.get_ptr(&packet.flow.dst)) else { return TC_ACT_OK };
+    let Some(pod) = copied!(PODS, &packet.flow.dst) else { return TC_ACT_OK };
     let flow = packet.flow.reversed();
     let answers_a_cluster_ip = !packet.opens
         && FLOWS.get_ptr(&flow).is_none()
@@ -130,7 +140,7 @@ fn from_uplink(ctx: TcContext) -> i32 {
 /// The origin of `flow`, which becomes `origin` if the flow is new or opens again.
 #[inline(always)]
 fn track(flow: &Flow, opens: bool, origin: Origin) -> Origin {
-    copy(FLOWS.get_ptr(flow)).filter(|_| !opens).unwrap_or_else(|| {
+    copied!(FLOWS, flow).filter(|_| !opens).unwrap_or_else(|| {
         let _ = FLOWS.insert(flow, &origin, 0);
         origin
     })
@@ -181,19 +191,3 @@ fn link(ctx: &TcContext) -> u32 {
     // SAFETY: the context is the program's own.
     unsafe { (*ctx.as_ptr().cast::<__sk_buff>()).ifindex }
 }
-
-/// The value that a map's look-up has found.
-#[inline(always)]
-fn copy<T: Copy>(found: Option<*const T>) -> Option<T> {
-    // SAFETY: a map's value stays readable for as long as the program runs.
-    found.map(|value| unsafe { *value })
-}
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
-}
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

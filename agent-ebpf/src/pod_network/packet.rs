@@ -93,7 +93,7 @@ impl Packet {
             if more && packet.has_ports {
                 let _ = FRAGMENTS.insert(&datagram, &packet.flow.ports, 0);
             }
-        } else if let Some(ports) = crate::copy(FRAGMENTS.get_ptr(&datagram)) {
+        } else if let Some(ports) = copied!(FRAGMENTS, &datagram) {
             (packet.flow.ports, packet.has_ports) = (ports, true);
         }
         Some(packet)

@@ -1,0 +1,17 @@
+//! Reading and writing a packet's headers, the same way in XDP and in TC.
+
+pub mod checksum;
+mod context;
+mod frame;
+pub mod parse;
+pub mod rewrite;
+mod skb;
+mod tcp;
+mod verdict;
+mod xdp;
+
+pub use self::context::{FrontendMatch, Kind, Packet, Ports};
+pub use self::frame::{Frame, IP_HEADER, Macs};
+pub use self::skb::{Mark, Skb};
+pub use self::verdict::Verdict;
+pub use self::xdp::XdpFrame;
