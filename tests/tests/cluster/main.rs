@@ -21,6 +21,7 @@ mod lab;
 mod leaks;
 mod lifecycle;
 mod limits;
+mod manual;
 mod monitoring;
 mod new_nodes;
 mod node_faults;
