@@ -17,9 +17,6 @@ pub fn cargo(subcommand: &str, tools: &Path, arch: &str) -> Command {
         format!("--cfg=bpf_target_arch=\"{arch}\""),
         format!("-Clinker={}", tools.join("bin/bpf-linker").display()),
         "-Ctarget-cpu=v3".into(),
-        // Headers are not aligned. The kernel allows that on our architectures, and LLVM would
-        // otherwise read them a byte at a time.
-        "-Ctarget-feature=+allows-misaligned-mem-access".into(),
         "-Clink-arg=--btf".into(),
         // Otherwise each small `memset` is a call that writes a byte at a time.
         "-Clink-arg=--disable-expand-memcpy-in-order".into(),

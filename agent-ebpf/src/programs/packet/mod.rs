@@ -7,6 +7,7 @@ pub mod parse;
 pub mod rewrite;
 mod skb;
 mod tcp;
+mod unaligned;
 mod verdict;
 mod xdp;
 

@@ -18,12 +18,8 @@ use lodestone_ebpf::Ip;
 
 use super::checksum::{Delta, Field};
 use super::frame::{Frame, Wire, locate, succeeded};
+use super::unaligned::{self, Aligned};
 use crate::kernel::{AF_INET, AF_INET6};
-
-/// A value on the stack, which the verifier lets a program copy in words only if it is aligned.
-#[repr(C, align(8))]
-#[derive(Clone, Copy)]
-struct Words<T>(T);
 
 /// The kernel's helpers are slow. So with `IS_HOT`, they are used only for checksum offload, and for
 /// bytes beyond the buffer's linear part.
@@ -155,7 +151,7 @@ impl<const IS_HOT: bool> Skb<IS_HOT> {
 
     #[inline(always)]
     fn read<T: Wire>(self, offset: u32) -> Option<T> {
-        let mut value = MaybeUninit::<Words<T>>::uninit();
+        let mut value = MaybeUninit::<Aligned<T>>::uninit();
         let (to, size) = (value.as_mut_ptr(), size_of::<T>() as u32);
         // SAFETY: `to` has room for `size` bytes, which the helper has filled if it succeeds.
         unsafe {
@@ -166,7 +162,7 @@ impl<const IS_HOT: bool> Skb<IS_HOT> {
 
     #[inline(always)]
     fn write<T: Wire>(self, offset: u32, value: T, flags: u32) -> Option<()> {
-        let value = Words(value);
+        let value = Aligned(value);
         let (from, size) = (ptr::from_ref(&value).cast(), size_of::<T>() as u32);
         // SAFETY: `from` holds `size` bytes.
         succeeded(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, size, flags.into()) })
@@ -232,14 +228,14 @@ impl<const IS_HOT: bool> Frame for Skb<IS_HOT> {
     fn load<T: Wire>(self, offset: u32) -> Option<T> {
         // SAFETY: `locate` has checked the bounds.
         self.locate::<T>(offset)
-            .map(|at| unsafe { at.read_unaligned() })
+            .map(|at| unsafe { unaligned::read(at) })
             .or_else(|| self.read(offset))
     }
 
     #[inline(always)]
     fn store<T: Wire>(self, offset: u32, value: T) -> Option<()> {
         // SAFETY: `locate` has checked the bounds.
-        let stored = self.locate::<T>(offset).map(|at| unsafe { at.write_unaligned(value) });
+        let stored = self.locate::<T>(offset).map(|at| unsafe { unaligned::write(at, value) });
         stored.or_else(|| self.write(offset, value, 0))
     }
 

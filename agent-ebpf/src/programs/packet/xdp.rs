@@ -9,6 +9,7 @@ use aya_ebpf::programs::XdpContext;
 
 use super::checksum::{Delta, Field};
 use super::frame::{Frame, Wire, locate, succeeded};
+use super::unaligned;
 use crate::maps::BONDS;
 
 #[derive(Clone, Copy)]
@@ -108,13 +109,13 @@ impl Frame for XdpFrame {
     #[inline(always)]
     fn load<T: Wire>(self, offset: u32) -> Option<T> {
         // SAFETY: `locate` has checked the bounds.
-        self.locate::<T>(offset).map(|at| unsafe { at.read_unaligned() })
+        self.locate::<T>(offset).map(|at| unsafe { unaligned::read(at) })
     }
 
     #[inline(always)]
     fn store<T: Wire>(self, offset: u32, value: T) -> Option<()> {
         // SAFETY: `locate` has checked the bounds.
-        self.locate::<T>(offset).map(|at| unsafe { at.write_unaligned(value) })
+        self.locate::<T>(offset).map(|at| unsafe { unaligned::write(at, value) })
     }
 
     #[inline(always)]
