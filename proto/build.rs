@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_client(false)
         .extern_path(".lodestone.agent.v1", "crate::agent")
         .extern_path(".lodestone.agent.v1.Update", "crate::EncodedUpdate")
-        .codec_path("crate::encoded::ThriftyCodec")
+        .codec_path("crate::encoded::SmallBufferCodec")
         .out_dir(server)
         .compile_fds(contract)?;
     Ok(())

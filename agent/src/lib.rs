@@ -7,31 +7,37 @@
 //! probes ─────▶ liveness ─┘           └─▶ attract    gratuitous ARP and NDP
 //! ```
 //!
-//! `desired` and `plan` do no I/O. `programmer` applies plans, `agent` is one turn of the loop,
-//! and `run` is the loop.
+//! A module imports only from the rows below its own.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `commands` | The subcommands. `commands::run` starts every part, and is the event loop |
+//! | `agent` | One turn of that loop: take in an event, reconcile, and report to the controller |
+//! | `pods`, `slow_path`, `offload` | Admitting new pods; punted packets; flow offload |
+//! | `status` | Faults, metrics and health endpoints |
+//! | `controller`, `liveness`, `routing`, `attract` | Talking to the controller, nodes, routers and the segment |
+//! | `programmer` | Applies plans to the maps, for what has changed |
+//! | `datapath` | The eBPF programs, their hooks and their maps |
+//! | `plan` | What the maps should hold. No I/O |
+//! | `desired` | The controller's updates, parsed and merged. No I/O |
+//! | `host` | The node's links, routes and neighbours, and raw frames |
+//! | `util` | Back-off, reference counts and files |
 
 mod agent;
 mod attract;
+pub mod commands;
 mod controller;
 pub mod datapath;
 mod desired;
-mod errands;
-mod fast_path;
-mod faults;
-mod files;
 pub mod host;
-mod http;
-pub mod inspect;
 mod liveness;
-mod metrics;
-mod next_hops;
+mod offload;
 mod plan;
 mod pods;
-mod preflight;
 pub mod programmer;
 pub mod routing;
-pub mod run;
-mod uplinks;
+mod slow_path;
+mod status;
+mod util;
 
-pub use plan::Sandbox;
-pub use plan::buckets::NodeId;
+pub use plan::{NodeId, Sandbox};

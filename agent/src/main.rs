@@ -1,10 +1,8 @@
-mod verify;
-
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use lodestone_agent::{inspect, run};
+use lodestone_agent::commands::{cleanup, inspect, run, verify};
 
 /// Puts Lodestone's public addresses on this node's wire.
 #[derive(Parser)]
@@ -24,7 +22,7 @@ enum Command {
     /// Follows the controller. Traffic goes on flowing after the agent exits.
     Run(run::Options),
     /// Removes every program, map, rule and CNI change from this node.
-    Cleanup(run::CleanupOptions),
+    Cleanup(cleanup::Options),
     /// Prints part of this node's state as JSON, for `kubectl publicip`.
     #[command(subcommand)]
     Inspect(inspect::Topic),
@@ -41,9 +39,9 @@ fn main() -> ExitCode {
     arguments.log.start();
     let result = match arguments.command {
         Command::Run(options) => run::run(options, &arguments.pin_dir),
-        Command::Cleanup(options) => run::cleanup(&options, &arguments.pin_dir),
+        Command::Cleanup(options) => cleanup::run(&options, &arguments.pin_dir),
         Command::Inspect(topic) => topic.print(&arguments.pin_dir),
-        Command::Verify(role) => role.play(),
+        Command::Verify(role) => role.run(),
         Command::Idle => loop {
             std::thread::park();
         },

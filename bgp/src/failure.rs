@@ -24,20 +24,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// One word, for conditions and metrics.
-    pub fn reason(&self) -> &'static str {
-        match self {
-            Self::WrongPeerAsn { .. } => "WrongPeerASN",
-            Self::WrongLocalAsn(_) => "WrongLocalASN",
-            Self::NoCommonFamily => "NoCommonFamily",
-            Self::HoldTimerExpired => "HoldTimerExpired",
-            Self::NotReading => "NotReading",
-            Self::Notified(_) => "ClosedByPeer",
-            Self::BadMessage(_) => "BadMessage",
-        }
-    }
-
-    /// What to tell the peer.
+    /// The NOTIFICATION to send to the peer, if any.
     pub(crate) fn notification(&self) -> Option<Notification> {
         match self {
             Self::WrongPeerAsn { .. } => Some(Notification::BAD_PEER_AS),
@@ -51,7 +38,7 @@ impl Failure {
 }
 
 impl From<Notification> for Failure {
-    fn from(complaint: Notification) -> Self {
-        Self::BadMessage(complaint)
+    fn from(notification: Notification) -> Self {
+        Self::BadMessage(notification)
     }
 }

@@ -8,14 +8,16 @@
 //! A [`Rib`] lasts as long as its peer is configured, and a [`Session`] as long as its connection.
 
 pub mod bfd;
+mod config;
 mod failure;
 mod message;
 mod rib;
 mod route;
 mod session;
 
+pub use config::Config;
 pub use failure::Failure;
 pub use message::notification::Notification;
 pub use rib::Rib;
 pub use route::{Attributes, Family, NextHops};
-pub use session::{Config, Session, State};
+pub use session::{Session, State};

@@ -10,12 +10,12 @@ use crate::{Attributes, Family};
 /// What the prefixes of one UPDATE have in common. Withdrawals have no attributes, and sort first.
 pub(crate) type Group = (Option<Arc<Attributes>>, Family);
 
-/// Holds only the latest word on each prefix, so a peer that stops reading costs no more memory
-/// than the routes that it has and those that it should have.
+/// Holds only the latest state of each prefix, and no queue of changes, so a peer that stops
+/// reading cannot make memory grow.
 #[derive(Default)]
 pub struct Rib {
-    wanted: HashMap<IpNet, Arc<Attributes>>,
-    /// Those that the present session carries.
+    desired: HashMap<IpNet, Arc<Attributes>>,
+    /// The families that the present session carries.
     families: BTreeSet<Family>,
     sent: HashSet<IpNet>,
     unsent: BTreeMap<Group, BTreeSet<IpNet>>,
@@ -26,8 +26,8 @@ impl Rib {
     /// Announces a prefix, or with `None` withdraws it.
     pub fn set(&mut self, prefix: IpNet, attributes: Option<Arc<Attributes>>) {
         let before = match &attributes {
-            Some(attributes) => self.wanted.insert(prefix, attributes.clone()),
-            None => self.wanted.remove(&prefix),
+            Some(attributes) => self.desired.insert(prefix, attributes.clone()),
+            None => self.desired.remove(&prefix),
         };
         if before == attributes {
             return;
@@ -38,8 +38,8 @@ impl Rib {
         if self.unsent.get_mut(&outdated).is_some_and(|set| set.remove(&prefix) && set.is_empty()) {
             self.unsent.remove(&outdated);
         }
-        let is_news = attributes.is_some() || self.sent.contains(&prefix);
-        if is_news && self.families.contains(&family) {
+        let must_send = attributes.is_some() || self.sent.contains(&prefix);
+        if must_send && self.families.contains(&family) {
             self.unsent.entry((attributes, family)).or_default().insert(prefix);
         }
     }
@@ -70,7 +70,7 @@ impl Rib {
         if !self.families.contains(&family) {
             return;
         }
-        for (prefix, attributes) in self.wanted.iter().filter(|(p, _)| Family::of(p) == family) {
+        for (prefix, attributes) in self.desired.iter().filter(|(p, _)| Family::of(p) == family) {
             self.unsent.entry((Some(attributes.clone()), family)).or_default().insert(*prefix);
         }
     }

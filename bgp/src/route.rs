@@ -27,7 +27,8 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// Of each kind. Any beyond it are left out, so that an UPDATE always has room for routes.
+    /// The most communities of each kind. Any more are left out, so that an UPDATE has room for
+    /// routes.
     pub const MAX_COMMUNITIES: usize = 128;
 }
 
@@ -40,7 +41,7 @@ pub struct NextHops {
 }
 
 impl NextHops {
-    /// With no global address, the link-local one stands in both places, which routers accept.
+    /// With no global address, the link-local one fills both next-hop fields, which routers accept.
     pub(crate) fn global_v6(&self) -> Option<IpAddr> {
         self.v6.or(self.link_local).map(IpAddr::V6)
     }

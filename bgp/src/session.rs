@@ -2,50 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use crate::message::open::{self, Open};
 use crate::message::update::Writer;
 use crate::message::{self, Kind, received};
-use crate::{Failure, Family, NextHops, Notification, Rib};
+use crate::{Config, Failure, Family, Notification, Rib};
 
-/// How long the peer may take over its OPEN.
+/// How long to wait for the peer's OPEN.
 const OPEN_TIME: Duration = Duration::from_secs(30);
 /// How long the peer may leave our bytes unread (RFC 9687), unless twice the hold time is longer.
 const SEND_HOLD_TIME: Duration = Duration::from_secs(480);
 /// Routes wait in the RIB, where later changes replace them, until the output is this short.
 const OUTPUT_LOW_WATER: usize = 16 << 10;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub local_asn: u32,
-    pub peer_asn: u32,
-    pub router_id: Ipv4Addr,
-    /// 0, or at least 3. Keepalives go at a third of what is agreed.
-    pub hold_seconds: u16,
-    /// Offers graceful restart (RFC 4724), and says that forwarding has carried on.
-    pub restart_seconds: Option<u16>,
-    /// This is the first session since the speaker started.
-    pub restarted: bool,
-    pub over_ipv6: bool,
-    pub next_hops: NextHops,
-}
-
-impl Config {
-    /// Those that we may have a next hop for.
-    pub(crate) fn families(&self) -> Vec<Family> {
-        Family::BOTH.into_iter().filter(|family| self.next_hop(*family, true).is_some()).collect()
-    }
-
-    fn next_hop(&self, family: Family, peer_takes_ipv4_over_ipv6: bool) -> Option<IpAddr> {
-        if family == Family::V6 || (self.over_ipv6 && peer_takes_ipv4_over_ipv6) {
-            self.next_hops.global_v6()
-        } else {
-            self.next_hops.v4.map(IpAddr::V4)
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -64,7 +33,7 @@ pub struct Session {
     hold_time: Option<Duration>,
     heard_at: Instant,
     /// When the connection last took bytes, or had none to take.
-    moved_at: Instant,
+    progressed_at: Instant,
     owes_end_of_rib: bool,
     /// Families that the peer has asked for again.
     refreshes: BTreeSet<Family>,
@@ -84,7 +53,7 @@ impl Session {
             is_graceful: false,
             hold_time: Some(OPEN_TIME),
             heard_at: now,
-            moved_at: now,
+            progressed_at: now,
             owes_end_of_rib: true,
             refreshes: BTreeSet::new(),
             input: Vec::new(),
@@ -117,7 +86,7 @@ impl Session {
     /// The connection has taken this much of the output.
     pub fn sent(&mut self, count: usize, now: Instant) {
         self.output.drain(..count);
-        self.moved_at = now;
+        self.progressed_at = now;
     }
 
     /// Ends the session so that the peer drops our routes at once.
@@ -139,7 +108,7 @@ impl Session {
 
     /// When to call [`Session::poll`] if nothing else happens.
     pub fn deadline(&self) -> Instant {
-        let own = self.keepalive_at().unwrap_or(self.moved_at + self.send_hold_time());
+        let own = self.keepalive_at().unwrap_or(self.progressed_at + self.send_hold_time());
         self.hold_time.map_or(own, |hold| own.min(self.heard_at + hold))
     }
 
@@ -148,7 +117,7 @@ impl Session {
         if self.hold_time.is_some_and(|hold| now >= self.heard_at + hold) {
             return Err(self.fail(Failure::HoldTimerExpired));
         }
-        if !self.output.is_empty() && now >= self.moved_at + self.send_hold_time() {
+        if !self.output.is_empty() && now >= self.progressed_at + self.send_hold_time() {
             return Err(self.fail(Failure::NotReading));
         }
         let was_idle = self.output.is_empty();
@@ -157,15 +126,15 @@ impl Session {
             message::write_keepalive(&mut self.output);
         }
         if was_idle && (!self.output.is_empty() || self.hold_time.is_none()) {
-            self.moved_at = now;
+            self.progressed_at = now;
         }
         Ok(())
     }
 
-    /// Bytes that are waiting will do as well as a keepalive.
+    /// No keepalive is due while output is waiting, as any message resets the peer's hold timer.
     fn keepalive_at(&self) -> Option<Instant> {
         let is_needed = self.state != State::OpenSent && self.output.is_empty();
-        self.hold_time.filter(|_| is_needed).map(|hold| self.moved_at + hold / 3)
+        self.hold_time.filter(|_| is_needed).map(|hold| self.progressed_at + hold / 3)
     }
 
     fn send_hold_time(&self) -> Duration {
@@ -174,7 +143,8 @@ impl Session {
 
     fn write_routes(&mut self, rib: &mut Rib) {
         let (State::Established, Some(writer)) = (self.state, &self.writer) else { return };
-        // Only between rounds, so that no flood of requests makes work faster than it is read.
+        // Refreshes wait until all is sent, so that a flood of them cannot outpace the peer's
+        // reading.
         if rib.is_sent() && self.output.is_empty() {
             mem::take(&mut self.refreshes).into_iter().for_each(|family| rib.repeat(family));
         }
@@ -215,7 +185,7 @@ impl Session {
             return Err(Failure::WrongPeerAsn { expected: config.peer_asn, actual: open.asn });
         }
         let is_internal = config.local_asn == config.peer_asn;
-        // RFC 6286.
+        // An identifier must be non-zero, and unique within an AS (RFC 6286).
         if open.router_id.is_unspecified() || (is_internal && open.router_id == config.router_id) {
             return Err(Notification::BAD_IDENTIFIER.into());
         }

@@ -10,18 +10,18 @@ use lodestone_cni::guard::{self, Labels};
 use lodestone_cni::{ANSWER_TIMEOUT, Answer, Attachment, Interface, Request, Settings, socket};
 use lodestone_ebpf::{AddressEntry, Ip};
 
-pub struct Pod {
+pub struct StartingPod {
     pub sandbox: String,
     pub attachment: Attachment,
-    /// These two are `None` if the runtime has not passed them.
+    /// The labels and annotations are `None` if the runtime has not passed them.
     pub labels: Option<Labels>,
     pub annotations: Option<Labels>,
 }
 
-impl Pod {
+impl StartingPod {
     pub fn admit(self, by: Interface, settings: &Settings) -> Result<()> {
         let Self { sandbox, attachment, labels, annotations } = self;
-        // If this fails, the agent says that the pod started without the hook.
+        // If the mark cannot be written, the agent reports that the pod started without the hook.
         let _ = File::create(by.mark(&settings.state_dir, &sandbox));
         let guarded = guard::may_have_an_identity(
             &settings.state_dir,
@@ -36,7 +36,7 @@ impl Pod {
                 "this pod may have an outbound identity, so it waits for the agent on its node: \
                  {error}"
             ),
-            Err(_) => disown(settings, &request.attachment),
+            Err(_) => remove_previous_pod(settings, &request.attachment),
         }
     }
 }
@@ -50,15 +50,16 @@ fn ask(settings: &Settings, request: &Request) -> Result<Answer> {
     Ok(serde_json::from_str(&line)?)
 }
 
-/// With no agent to notice, this pod would get the traffic of the last one that had its address.
-fn disown(settings: &Settings, attachment: &Attachment) -> Result<()> {
+/// Removes the entries of any earlier pod that had this pod's address. With no agent running to do
+/// so, the new pod would get the earlier one's traffic.
+fn remove_previous_pod(settings: &Settings, attachment: &Attachment) -> Result<()> {
     // No map means no programs, as after a reboot.
     let Ok(map) = MapData::from_pin(settings.maps_dir.join("ADDRESSES")) else { return Ok(()) };
     let mut addresses = aya::maps::HashMap::<_, Ip, AddressEntry>::try_from(Map::HashMap(map))?;
     for ip in &attachment.addresses {
         let key = Ip::from(*ip);
         if addresses.get(&key, 0).is_ok_and(|address| address.pod().is_some()) {
-            // It fails if that pod had no identity.
+            // This fails harmlessly if the earlier pod had no identity.
             let _ = lodestone_netfilter::table::forget_pod(*ip);
             addresses.remove(&key)?;
         }

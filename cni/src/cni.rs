@@ -7,7 +7,7 @@ use lodestone_cni::{Annotations, Attachment, Interface, POD_LINK, Settings};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::admit::Pod;
+use crate::admit::StartingPod;
 
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const TRY_AGAIN_LATER: u32 = 11;
@@ -31,7 +31,7 @@ pub fn run(command: &str, input: Value) -> Result<Value, Value> {
             json!({"cniVersion": version, "code": TRY_AGAIN_LATER, "msg": message})
         }),
         "VERSION" => Ok(json!({"cniVersion": version, "supportedVersions": VERSIONS})),
-        // The agent sees for itself when a pod's link goes.
+        // Other commands need no action, as the agent notices when a pod's link is deleted.
         _ => Ok(Value::Null),
     }
 }
@@ -44,7 +44,7 @@ fn add(input: Value) -> Result<Value> {
     let result =
         serde_json::from_value(prev_result.clone()).context("the previous plugin's result")?;
     if let Some(attachment) = Attachment::new(&arguments, result).filter(|_| link == POD_LINK) {
-        Pod { sandbox, attachment, labels: None, annotations: runtime_config.of_pod }
+        StartingPod { sandbox, attachment, labels: None, annotations: runtime_config.of_pod }
             .admit(Interface::Cni, &settings)?;
     }
     Ok(prev_result)

@@ -1,7 +1,7 @@
 //! Which new pods may have an identity, as far as a node can tell with no controller.
 //!
 //! A guarded namespace has a file on the node's disk, with the selectors of its EgressIdentities as
-//! JSON. A file that says anything else guards every pod.
+//! JSON. A file that does not parse guards every pod.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub type Selector = Vec<Requirement>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Requirement {
     pub key: String,
-    /// Empty: any value.
+    /// The values that match. If there are none, any value does.
     pub values: Vec<String>,
     pub negated: bool,
 }

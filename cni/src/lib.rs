@@ -33,7 +33,7 @@ pub enum Interface {
 }
 
 impl Interface {
-    /// The empty file that says so for one sandbox.
+    /// The path of the empty file that marks a call through this interface for one sandbox.
     pub fn mark(self, state_dir: &Path, sandbox: &str) -> PathBuf {
         called_dir(state_dir).join(sandbox).with_extension(match self {
             Self::Nri => "nri",
@@ -53,7 +53,7 @@ pub struct Settings {
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub attachment: Attachment,
-    /// Whether the pod must not start unclassified.
+    /// Whether the pod may have an identity, and so must not start until the controller has said.
     pub guarded: bool,
 }
 

@@ -8,10 +8,10 @@ use lodestone_cni::{Attachment, Interface, PLUGIN, POD_LINK, RESULTS_DIR, Record
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::admit::Pod;
+use crate::admit::StartingPod;
 
 #[derive(Deserialize)]
-struct Request {
+struct NriRequest {
     id: String,
     conf: Settings,
     #[serde(default)]
@@ -31,7 +31,7 @@ pub fn invoke(request: Value) -> Value {
 }
 
 fn admit(request: Value) -> Result<()> {
-    let Request { id, conf, labels } = serde_json::from_value(request)?;
+    let NriRequest { id, conf, labels } = serde_json::from_value(request)?;
     let record = find_record(&id).unwrap_or_default();
     // With no record the agent finds no link, and refuses only a pod that has an identity.
     let attachment = record.attachment().unwrap_or_else(|| {
@@ -44,7 +44,8 @@ fn admit(request: Value) -> Result<()> {
         return Ok(());
     }
     let annotations = record.capability_args.of_pod;
-    Pod { sandbox: id, attachment, labels: Some(labels), annotations }.admit(Interface::Nri, &conf)
+    StartingPod { sandbox: id, attachment, labels: Some(labels), annotations }
+        .admit(Interface::Nri, &conf)
 }
 
 fn find_record(sandbox: &str) -> Option<Record> {

@@ -28,12 +28,12 @@ pub struct Attachment {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct CniResult {
-    interfaces: Vec<Interface>,
-    ips: Vec<Address>,
+    interfaces: Vec<ResultInterface>,
+    ips: Vec<ResultAddress>,
 }
 
 #[derive(Clone, Deserialize)]
-struct Interface {
+struct ResultInterface {
     #[serde(default)]
     name: String,
     #[serde(default)]
@@ -41,7 +41,7 @@ struct Interface {
 }
 
 #[derive(Clone, Deserialize)]
-struct Address {
+struct ResultAddress {
     address: IpNet,
 }
 

@@ -10,7 +10,8 @@ use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
 use crate::agent::Update;
 
-/// An [`Update`] in parts. Protobuf merges messages that follow one another, and so joins their lists.
+/// An [`Update`] in parts. Protobuf merges messages that follow one another, and so joins their
+/// lists.
 #[derive(Clone, Debug, Default)]
 pub struct EncodedUpdate(pub Vec<Bytes>);
 
@@ -29,7 +30,7 @@ impl Message for EncodedUpdate {
         self.0.iter().map(Bytes::len).sum()
     }
 
-    /// It is only sent. Agents decode an [`Update`].
+    /// Skips every field, as this type is only sent. Agents decode an [`Update`].
     fn merge_field(
         &mut self,
         tag: u32,
@@ -45,18 +46,18 @@ impl Message for EncodedUpdate {
     }
 }
 
-/// The server's. Each stream keeps its buffers, so with a thousand agents they must be small.
+/// The server's codec. Each stream keeps its buffers, so with a thousand agents they must be small.
 #[derive(Default)]
-pub struct ThriftyCodec<T, U>(PhantomData<(T, U)>);
+pub struct SmallBufferCodec<T, U>(PhantomData<(T, U)>);
 
-impl<T, U> ThriftyCodec<T, U> {
+impl<T, U> SmallBufferCodec<T, U> {
     fn buffers() -> BufferSettings {
         let (first_size, send_from) = (1024, 1);
         BufferSettings::new(first_size, send_from)
     }
 }
 
-impl<T: Message + 'static, U: Message + Default + 'static> Codec for ThriftyCodec<T, U> {
+impl<T: Message + 'static, U: Message + Default + 'static> Codec for SmallBufferCodec<T, U> {
     type Encode = T;
     type Decode = U;
     type Encoder = ProstEncoder<T>;

@@ -3,6 +3,7 @@
 mod encoded;
 pub mod limits;
 pub mod provisioner;
+pub mod reasons;
 
 pub use encoded::EncodedUpdate;
 
@@ -18,7 +19,7 @@ pub mod agent {
     }
 }
 
-/// Stands for a pod's UID, which the API server chooses at random. It is 0 only for no UID.
+/// A hash of a pod's UID, which the API server chooses at random. An empty UID gives 0.
 pub fn pod_digest(uid: &str) -> u64 {
     uid.bytes().fold(0, |digest, byte| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
@@ -41,6 +42,6 @@ pub mod blocks {
     pub const SIZE: u32 = 256;
     /// The blocks that can be granted.
     pub const NUMBERS: Range<u32> = 64..256;
-    /// Their ports, which a Service on the same address cannot use.
+    /// The ports of those blocks, which a Service on the same address cannot use.
     pub const PORTS: RangeInclusive<u16> = (NUMBERS.start * SIZE) as u16..=u16::MAX;
 }

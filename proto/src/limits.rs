@@ -5,11 +5,11 @@ use std::array;
 
 pub const DEFAULT_MAX_ADDRESSES: u32 = 32_768;
 
-/// Of all the Services that name one claim.
+/// The most ports across all the Services that name one claim.
 pub const PORTS_OF_A_CLAIM: usize = 2048;
-/// Of one address, counting each port's.
+/// The most endpoints of one address, where an endpoint counts once for each port.
 pub const ENDPOINTS_OF_AN_ADDRESS: usize = 10_000;
-/// In networks, of which an `a-b` range may take many.
+/// Counted in networks, of which an `a-b` range may take many.
 pub const SOURCE_RANGES_OF_A_SERVICE: usize = 10_000;
 pub const DESTINATIONS_OF_AN_IDENTITY: usize = 2048;
 pub const DESTINATIONS_OF_A_NAMESPACE: usize = 8192;
@@ -18,7 +18,7 @@ pub const DESTINATIONS_OF_A_NAMESPACE: usize = 8192;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub ports: usize,
-    /// Counting each port's.
+    /// An endpoint counts once for each port.
     pub endpoints: usize,
     pub source_ranges: usize,
 }
@@ -27,7 +27,8 @@ impl Load {
     /// What each address may have, whatever others do.
     pub const RESERVED: Self = Self { ports: 4, endpoints: 8, source_ranges: 16 };
 
-    /// What all addresses together may have beyond that. A lower `max_addresses` does not shrink it.
+    /// What all addresses together may have beyond their reserves. A lower `max_addresses` does not
+    /// shrink it.
     pub fn pool(max_addresses: u32) -> Self {
         let addresses = max_addresses.max(DEFAULT_MAX_ADDRESSES) as usize;
         Self { ports: 2, endpoints: 8, source_ranges: 8 }.map(|each| each * addresses)
@@ -46,7 +47,7 @@ impl Load {
         self.combine(other, usize::saturating_add)
     }
 
-    /// None goes below zero.
+    /// Subtracts each field, stopping at zero.
     pub fn minus(self, other: Self) -> Self {
         self.combine(other, usize::saturating_sub)
     }

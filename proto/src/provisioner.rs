@@ -17,7 +17,7 @@ pub const KEY: &str = "{key}";
 
 pub type Client = provisioner_client::ProvisionerClient<Channel>;
 
-/// `None` for a name that is not a plain file's.
+/// The path of a provisioner's socket, or `None` if its name has a slash.
 pub fn socket(dir: &Path, provisioner: &str) -> Option<PathBuf> {
     (!provisioner.contains('/')).then(|| dir.join(format!("{provisioner}.sock")))
 }
@@ -27,7 +27,7 @@ pub async fn connect(socket: &Path) -> Result<Client, tonic::transport::Error> {
     Ok(Client::new(endpoint.connect_timeout(DEADLINE).connect().await?))
 }
 
-/// Both ends end the call at the deadline.
+/// Builds a request that carries the deadline, so that both ends give up at the same time.
 pub fn request<T>(message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     request.set_timeout(DEADLINE);
@@ -41,7 +41,7 @@ impl Info {
 }
 
 impl PinRule {
-    /// The controller records the keys in a condition's message.
+    /// Bounds the keys' total length, as the controller records them in a condition's message.
     const MAX_KEY_BYTES: usize = 768;
 
     pub fn check(&self) -> Result<(), &'static str> {

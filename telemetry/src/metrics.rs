@@ -9,10 +9,10 @@ use prometheus_client::metrics::gauge::ConstGauge;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Labels, and a value.
+/// One time series: its labels and its value.
 pub type Series = (Vec<(&'static str, String)>, u64);
 
-/// A name, a type, a line of help, and the series.
+/// One metric: its name, its type, its line of help and its series.
 pub type Family = (&'static str, MetricType, &'static str, Vec<Series>);
 
 pub fn encode_family(

@@ -1,6 +1,6 @@
-//! The kernel decides once for each connection whether to masquerade it. When a pod gains or
-//! loses an identity, its open connections must be decided afresh, or a UDP flow that keeps
-//! sending would never get through again.
+//! Clearing stale conntrack entries. The kernel decides once per connection whether to masquerade
+//! it. When a pod gains or loses an identity, its entries must go, or a UDP flow that keeps sending
+//! would never get through again.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, Netfilter
 use crate::policy::Policy;
 use crate::socket::{Netfilter, request};
 
-/// Removes the connections that were decided under `old`, and are wrong under `new`.
+/// Removes the connections whose translation was chosen under `old` and is wrong under `new`.
 pub fn forget(old: &Policy, new: &Policy) -> Result<()> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let (netfilter, mut stale) = (Netfilter::open()?, Vec::new());
@@ -30,7 +30,7 @@ pub fn forget(old: &Policy, new: &Policy) -> Result<()> {
             if pod.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
         let (header, delete) =
             (NetfilterHeader::new(family, 0, 0), ConntrackMessage::Delete(original));
-        // It may have ended meanwhile.
+        // The connection may have ended since the dump.
         let _ = netfilter.exchange(&[request(header, delete, NLM_F_ACK)], drop);
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The parts of nftables rules. A rule is its parts, joined.
+//! Builders for nftables expressions. A rule is a concatenation of them.
 
 use netlink_packet_core::DefaultNla;
 use netlink_packet_netfilter::nftables::{
@@ -6,7 +6,7 @@ use netlink_packet_netfilter::nftables::{
     Verdict, VerdictAttribute,
 };
 
-/// Expressions, each with its name.
+/// A sequence of expressions, each with the name that the kernel knows it by.
 pub type Rule = Vec<(&'static str, Expressions)>;
 
 const REGISTER: Register = Register::Reg1;
@@ -44,7 +44,7 @@ impl Family {
         self.header(if self.ipv6 { 24 } else { 16 })
     }
 
-    /// The address that the connection's replies are sent to.
+    /// Loads the address that the connection's replies are sent to.
     pub fn reply_destination(self) -> Rule {
         let (register, key, direction) = (1, 2, 3);
         let address = if self.ipv6 { CT_DST_IP6 } else { CT_DST_IP };
@@ -53,7 +53,7 @@ impl Family {
         vec![("ct", Expressions::Unknown(attributes))]
     }
 
-    /// Settles the connection's source as it is, so that no later chain masquerades it.
+    /// Binds the connection to its present source address, so that no later chain masquerades it.
     pub fn keep_source(self) -> Rule {
         let (kind, family, address) = (1, 2, 3);
         let snat = [
@@ -104,7 +104,7 @@ pub fn is_a_reply() -> Rule {
     [other("ct", &[(register, REGISTER.into()), (key, CT_DIRECTION)]), equals(&[CT_REPLY])].concat()
 }
 
-/// The destination is neither this node's nor a group's.
+/// Matches a unicast destination that is not one of this node's addresses.
 pub fn is_for_another_host() -> Rule {
     let (register, result, flags) = (1, 2, 3);
     let fib =
@@ -141,7 +141,7 @@ fn immediate(register: Register, data: DataAttribute) -> Rule {
     vec![("immediate", Expressions::Immediate(attributes))]
 }
 
-/// An expression that the library has no type for, from its numbered attributes.
+/// Builds an expression that the library has no type for, from its numbered attributes.
 fn other(name: &'static str, attributes: &[(u16, u32)]) -> Rule {
     vec![(name, Expressions::Unknown(numbers(attributes)))]
 }

@@ -2,12 +2,13 @@
 //! identity, and dropping those that would leave where our programs cannot translate them.
 //!
 //! ```text
-//! policy ─▶ ruleset ─▶ table        nftables
-//!    └───────────────▶ conntrack    connections that were decided under another policy
+//! policy ─▶ ruleset ─▶ messages ─▶ table        nftables
+//!    └───────────────────────────▶ conntrack    connections that were opened under another policy
 //! ```
 
 pub mod conntrack;
 mod expression;
+mod messages;
 mod policy;
 mod ruleset;
 mod socket;

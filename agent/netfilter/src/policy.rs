@@ -1,4 +1,4 @@
-//! Which packets must leave as an identity.
+//! The input to the nftables rules: which packets must leave the node as an identity.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
@@ -12,7 +12,7 @@ use rangemap::RangeInclusiveSet;
 pub struct Policy {
     /// The address of each pod with an identity, and the identity's destinations if it has a list.
     pub pods: BTreeMap<IpAddr, Option<Arc<Addresses>>>,
-    /// No identity applies to these.
+    /// The cluster's own destinations, to which no identity applies.
     pub internal: Addresses,
     /// The links on which our programs translate.
     pub uplinks: BTreeSet<u32>,
@@ -27,7 +27,7 @@ impl Policy {
     }
 }
 
-/// Ranges of IPv4, then of IPv6.
+/// A set of addresses, held as ranges of IPv4 and ranges of IPv6.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Addresses([RangeInclusiveSet<u128>; 2]);
 

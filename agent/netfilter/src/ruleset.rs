@@ -1,4 +1,4 @@
-//! The table that a [`Policy`] calls for. Each rule with an address is there for both families.
+//! The table that a [`Policy`] calls for. Each rule that names an address exists once per family.
 //!
 //! ```text
 //! table inet lodestone {
@@ -33,13 +33,14 @@ use crate::expression::{
 };
 use crate::policy::{Addresses, Policy};
 
-/// Each has a chain of its label, with a counter for each pod.
+/// The reasons for which the rules drop. Each has a chain named by its label, with a counter per
+/// pod.
 pub const DROPS: [DropReason; 3] =
     [DropReason::UnhookedLink, DropReason::Masqueraded, DropReason::Proxied];
 
 /// The chains that netfilter calls: name, type, hook and priority.
 pub const BASE_CHAINS: [(&str, &str, InetHookNumber, i32); 3] = [
-    // The earliest that a NAT chain may be.
+    // The kernel allows a NAT chain no earlier priority than this.
     ("exempt", "nat", InetHookNumber::PostRouting, -199),
     ("outbound", "filter", InetHookNumber::PostRouting, 90),
     ("inbound", "filter", InetHookNumber::LocalIn, 0),
@@ -65,7 +66,8 @@ pub struct Set {
     pub elements: BTreeSet<Element>,
 }
 
-/// A key, and for a range that ends below the highest address, the first key past it.
+/// A set element: its key and, for a range that ends below the highest address, the first key past
+/// it.
 pub type Element = (Vec<u8>, Option<Vec<u8>>);
 
 pub fn pods_set(family: Family) -> String {
@@ -130,7 +132,8 @@ impl Ruleset {
         }
     }
 
-    /// Returns the pods that have these destinations. Named by them, the sets outlast other changes.
+    /// Returns the set of the pods that have these destinations. The sets are named by a hash of
+    /// the destinations, so a change to other pods does not rewrite them.
     fn add_scope(&mut self, listed: &Addresses, family: Family) -> &mut BTreeSet<Element> {
         let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(listed);
         let pods = name(&format!("pods_{digest:016x}"), family);

@@ -6,7 +6,7 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use netlink_sys::{Socket, SocketAddr};
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
 
-/// No kernel gives a socket less.
+/// Every kernel's default send buffer is at least this large.
 const SEND_BUFFER_BYTES: usize = 1 << 16;
 
 pub struct Netfilter(Socket);
@@ -53,7 +53,7 @@ impl Netfilter {
             let (received, _) = self.0.recv_from_full()?;
             let mut rest = &received[..];
             while let Some(length) = rest.first_chunk().map(|bytes| u32::from_ne_bytes(*bytes)) {
-                // A message that the library cannot parse is one that we have no use for.
+                // The library parses every message that we need, so others are skipped.
                 match Request::deserialize(rest).map(|message| message.payload) {
                     Ok(NetlinkPayload::InnerMessage(message)) => each(message.inner),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {

@@ -7,25 +7,32 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use socket2::{Domain, Socket, Type};
 
-/// `net.core.optmem_max` limits a socket to about 360 on older kernels.
+use crate::host::neighbour;
+use crate::util::RefCounts;
+
+/// On older kernels, `net.core.optmem_max` limits a socket to about 360 groups.
 const GROUPS_PER_SOCKET: usize = 256;
 
 #[derive(Default)]
 pub struct Groups {
-    /// With the number of groups on each.
+    /// Each socket, and how many groups it has joined.
     sockets: Vec<(Socket, usize)>,
-    /// By link and group: the socket, and how many addresses share the group.
-    joined: HashMap<(u32, Ipv6Addr), (usize, usize)>,
+    /// By link and group: the index of the socket that has joined it.
+    joined: HashMap<(u32, Ipv6Addr), usize>,
+    /// Addresses with the same last three bytes share a group.
+    users: RefCounts<(u32, Ipv6Addr)>,
 }
 
 impl Groups {
     pub fn join(&mut self, ip: IpAddr, link: u32) {
         let Some(group) = solicited_node(ip) else { return };
-        if let Some((_, users)) = self.joined.get_mut(&(link, group)) {
-            *users += 1;
-        } else if let Err(error) = self.join_new(group, link) {
+        if !self.users.contains(&(link, group))
+            && let Err(error) = self.join_new(group, link)
+        {
             tracing::warn!(address = %ip, "neighbours may not resolve it: cannot join {group}: {error}");
+            return;
         }
+        self.users.acquire((link, group));
     }
 
     fn join_new(&mut self, group: Ipv6Addr, link: u32) -> io::Result<()> {
@@ -37,27 +44,24 @@ impl Groups {
         let (socket, groups) = &mut self.sockets[index];
         socket.join_multicast_v6(&group, link)?;
         *groups += 1;
-        self.joined.insert((link, group), (index, 1));
+        self.joined.insert((link, group), index);
         Ok(())
     }
 
     pub fn leave(&mut self, ip: IpAddr, link: u32) {
         let Some(group) = solicited_node(ip) else { return };
-        match self.joined.remove(&(link, group)) {
-            Some((index, 1)) => {
-                let (socket, groups) = &mut self.sockets[index];
-                *groups -= 1;
-                // It fails only if the link is gone, and the membership with it.
-                let _ = socket.leave_multicast_v6(&group, link);
-            }
-            Some((index, users)) => drop(self.joined.insert((link, group), (index, users - 1))),
-            None => {}
+        if self.users.release(&(link, group))
+            && let Some(index) = self.joined.remove(&(link, group))
+        {
+            let (socket, groups) = &mut self.sockets[index];
+            *groups -= 1;
+            // Leaving fails only if the link is gone, which has ended the membership anyway.
+            let _ = socket.leave_multicast_v6(&group, link);
         }
     }
 }
 
 fn solicited_node(ip: IpAddr) -> Option<Ipv6Addr> {
-    const PREFIX: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
     let IpAddr::V6(ip) = ip else { return None };
-    Some(Ipv6Addr::from_bits(PREFIX.to_bits() | ip.to_bits() & 0xff_ffff))
+    Some(neighbour::solicited_node_group(ip))
 }

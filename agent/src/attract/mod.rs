@@ -1,6 +1,5 @@
-//! Telling the segment where an address is. The programs answer when it asks.
+//! Announcing addresses by gratuitous ARP and NDP. The eBPF programs answer ordinary requests.
 
-pub mod frames;
 mod groups;
 mod schedule;
 
@@ -13,25 +12,27 @@ use lodestone_ebpf::{Ip, Mac};
 
 use self::groups::Groups;
 use self::schedule::Schedule;
+use crate::host::neighbour;
 use crate::host::packet_socket::Sender;
 
-/// A burst can fill the link's queue. This is how long, and how often, one burst waits for room.
+/// A burst can fill the link's queue. It then waits this long for room, up to `MAX_PAUSES` times.
 const PAUSE: Duration = Duration::from_micros(500);
 const MAX_PAUSES: u32 = 100;
 
-/// Where an address is attracted.
+/// The link on which this node attracts an address.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place {
+pub struct AnnouncingLink {
     pub link: u32,
     pub mac: Mac,
 }
 
 pub struct Announcer {
     socket: Sender,
-    places: HashMap<Ip, Place>,
+    links: HashMap<Ip, AnnouncingLink>,
     schedule: Schedule,
     groups: Groups,
-    /// Joining is slow, and no takeover should wait for it. Each is an address, a link, and whether to join.
+    /// Multicast changes to make later, as an address, a link and whether to join. Joining is slow,
+    /// and a takeover must not wait for it.
     memberships: Vec<(Ip, u32, bool)>,
 }
 
@@ -39,27 +40,27 @@ impl Announcer {
     pub fn new() -> Result<Self> {
         let socket =
             Sender::new().context("cannot open a packet socket; that takes CAP_NET_RAW")?;
-        let (places, schedule, groups, memberships) = Default::default();
-        Ok(Self { socket, places, schedule, groups, memberships })
+        let (links, schedule, groups, memberships) = Default::default();
+        Ok(Self { socket, links, schedule, groups, memberships })
     }
 
-    pub fn set(&mut self, ip: Ip, place: Option<Place>, now: Instant) {
-        if self.places.get(&ip) == place.as_ref() {
+    pub fn set(&mut self, ip: Ip, on: Option<AnnouncingLink>, now: Instant) {
+        if self.links.get(&ip) == on.as_ref() {
             return;
         }
-        if let Some(old) = self.places.remove(&ip) {
+        if let Some(old) = self.links.remove(&ip) {
             self.memberships.push((ip, old.link, false));
             self.schedule.stop(ip);
         }
-        if let Some(place) = place {
-            self.places.insert(ip, place);
-            self.memberships.push((ip, place.link, true));
+        if let Some(on) = on {
+            self.links.insert(ip, on);
+            self.memberships.push((ip, on.link, true));
             self.schedule.start(ip, now);
         }
     }
 
     pub fn repeat_all(&mut self, now: Instant) {
-        self.places.keys().for_each(|ip| self.schedule.start(*ip, now));
+        self.links.keys().for_each(|ip| self.schedule.start(*ip, now));
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -69,11 +70,11 @@ impl Announcer {
     pub fn send_due(&mut self, now: Instant) {
         let mut pauses = 0..MAX_PAUSES;
         while let Some(ip) = self.schedule.take_due(now) {
-            let Some(place) = self.places.get(&ip) else { continue };
-            for frame in frames::announcements(IpAddr::from(ip), place.mac) {
-                while let Err(error) = self.socket.send(place.link, &frame) {
+            let Some(on) = self.links.get(&ip) else { continue };
+            for frame in neighbour::announcements(IpAddr::from(ip), on.mac) {
+                while let Err(error) = self.socket.send(on.link, &frame) {
                     if error.raw_os_error() != Some(libc::ENOBUFS) || pauses.next().is_none() {
-                        // The schedule sends it again.
+                        // The schedule repeats the announcement later.
                         tracing::debug!(address = ?ip, "cannot announce: {error}");
                         break;
                     }

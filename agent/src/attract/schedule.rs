@@ -1,4 +1,4 @@
-//! When to announce: at once, a few more times in case that is lost, then at intervals.
+//! When to announce an address: at once, a few more times in case of loss, and then periodically.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -7,13 +7,13 @@ use lodestone_ebpf::{Ip, mix};
 
 const REPEATS: [Duration; 3] =
     [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(4)];
-/// Well within the five minutes after which most switches forget a MAC.
+/// The period is well within the five minutes after which most switches forget a MAC.
 const INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Schedule {
     queue: BTreeSet<(Instant, Ip)>,
-    /// When each is due, and how often it has been sent.
+    /// When each address is next due, and how many times it has been announced.
     entries: HashMap<Ip, (Instant, usize)>,
 }
 
@@ -37,7 +37,8 @@ impl Schedule {
         let sent = self.stop(ip)?;
         let pause = match REPEATS.get(sent) {
             Some(pause) => *pause,
-            // Addresses that arrived together part here, so that routers get no bursts.
+            // This pause depends on the address, so that addresses added together do not stay in a
+            // burst.
             None if sent == REPEATS.len() => INTERVAL * (1 + mix(ip.0[1], 0) as u32 % 600) / 600,
             None => INTERVAL,
         };

@@ -1,4 +1,4 @@
-//! The programs' counters.
+//! Reading and resetting the programs' traffic and drop counters.
 
 use std::path::Path;
 
@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, PerCpuArray, PerCpuValues};
 use lodestone_ebpf::{DropReason, Traffic};
 
+use super::maps::possible_cpus;
 use crate::plan::digest;
 
 pub struct Counters {
@@ -26,7 +27,7 @@ impl Counters {
         })
     }
 
-    /// For how many addresses.
+    /// How many addresses can have counters.
     pub(super) fn room(&self) -> u32 {
         self.shared.len()
     }
@@ -42,7 +43,8 @@ impl Counters {
         Ok(bytemuck::cast(sums))
     }
 
-    /// One tenant's traffic is not counted to the next, even if no agent saw the change.
+    /// Resets the slot if its claim has changed, so that no tenant sees another's traffic. The
+    /// claim's digest is kept in a map, as the change may happen while no agent runs.
     pub(super) fn count_for(&mut self, claim: &str, slot: u32, is_new: bool) -> Result<()> {
         let (before, now) = (self.claims.get(&slot, 0)?, digest(claim));
         if is_new || ![0, now].contains(&before) {
@@ -53,7 +55,7 @@ impl Counters {
 
     fn reset(&mut self, slot: u32) -> Result<()> {
         if slot < self.traffic.len() {
-            let zeros = vec![Traffic::default(); super::possible_cpus()?];
+            let zeros = vec![Traffic::default(); possible_cpus()?];
             self.traffic.set(slot, PerCpuValues::try_from(zeros)?, 0)?;
         }
         Ok(self.shared.set(slot, &Traffic::default(), 0)?)

@@ -1,4 +1,4 @@
-//! Expires established flows that ended without a word. The programs remove those that close.
+//! Expires established flows that have gone idle. The programs remove those that close properly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -9,10 +9,11 @@ use aya::maps::{Array, HashMap, MapData};
 use bytemuck::Zeroable;
 use lodestone_ebpf::{Flow, Tick, Tuple, Usage};
 
-use super::{Walk, take_map};
+use super::clock;
+use super::maps::{Walk, take_map};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(15);
-/// Keeps the sweep under 2% of a core, however large the table.
+/// A sweep is followed by a pause this many times as long, which keeps it under 2% of a core.
 pub const PAUSE_PER_SWEEP: u32 = 50;
 
 pub struct Sweeper {
@@ -65,7 +66,7 @@ impl Sweeper {
     pub(crate) fn run(mut self, publish: impl Fn(u32)) {
         loop {
             let start = Instant::now();
-            match self.sweep(super::now()) {
+            match self.sweep(clock::now()) {
                 Ok(left) => publish(left),
                 Err(error) => tracing::warn!("idle flows stay for now: {error:#}"),
             }
@@ -79,13 +80,14 @@ impl Sweeper {
         let mut walk = Walk::start();
         while let Some(batch) = walk.next_batch(&self.flows)? {
             for (key, flow) in batch {
-                // Its own side is read again too, as the batch is a moment old.
+                // Both directions are read afresh, as a packet may have come since the batch was
+                // read.
                 let is_busy =
                     |key| self.flows.get(&key, 0).is_ok_and(|side| !flow.is_idle(side.seen, now));
                 let expired =
                     flow.is_idle(flow.seen, now) && !is_busy(flow.to.reversed()) && !is_busy(key);
                 if expired {
-                    // It may have just closed.
+                    // The programs may have just removed the flow themselves.
                     let _ = self.flows.remove(&key);
                 }
                 *left.entry(flow.counters).or_default() +=

@@ -1,4 +1,4 @@
-//! Where an identity applies. Its pods share one copy.
+//! The destinations to which an identity applies. All pods of the identity share one copy.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -9,14 +9,15 @@ use lodestone_netfilter::Addresses;
 
 pub struct Destinations {
     pub applies_by_default: bool,
-    /// Whether it applies to each network. The longest prefix decides.
+    /// Whether the identity applies to each network. The longest prefix decides.
     pub rules: BTreeMap<IpNet, bool>,
-    /// All that it applies to.
+    /// The same rules, resolved into the set of addresses that the identity applies to.
     pub addresses: Arc<Addresses>,
     digest: u64,
 }
 
-/// Plans compare lists at each turn, and a list may have thousands of rules.
+/// Compares digests only, as plans compare lists at each turn and a list may have thousands of
+/// rules.
 impl PartialEq for Destinations {
     fn eq(&self, other: &Self) -> bool {
         self.digest == other.digest
@@ -24,7 +25,8 @@ impl PartialEq for Destinations {
 }
 
 impl Destinations {
-    /// With nothing `included`, it applies everywhere else. An exclusion wins whatever its length.
+    /// With nothing `included`, the identity applies to all that is not excluded. An exclusion wins
+    /// whatever its prefix length.
     pub fn new(included: Vec<IpNet>, excluded: &Vec<IpNet>) -> Self {
         let excluded = IpNet::aggregate(excluded);
         let is_excluded = |network: &IpNet| {
@@ -39,7 +41,7 @@ impl Destinations {
     pub fn of_rules(applies_by_default: bool, rules: BTreeMap<IpNet, bool>) -> Self {
         let mut addresses =
             if applies_by_default { Addresses::all() } else { Addresses::default() };
-        // In this order a network comes before those within it.
+        // The map's order puts a network before those within it, so longer prefixes override.
         rules.iter().for_each(|(network, applies)| addresses.set(*network, *applies));
         let digest =
             BuildHasherDefault::<DefaultHasher>::default().hash_one((applies_by_default, &rules));

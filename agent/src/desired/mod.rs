@@ -1,83 +1,34 @@
-//! What the controller wants, parsed, and what each update changes.
+//! The desired state that the controller streams, and which parts of it each update changes.
 
 mod destinations;
+mod merge;
+mod model;
 mod parse;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lodestone_cni::guard::Selector;
-use lodestone_ebpf::{Endpoint, Ip, Port, ProbeKey, Protocol, SourceList};
+use lodestone_ebpf::{Ip, ProbeKey};
 use lodestone_proto::agent as wire;
 
 pub use self::destinations::Destinations;
-use crate::host::Host;
+pub use self::merge::{Listed, merge};
+pub use self::model::{DesiredAddress, DesiredNode, IdentityPod, ServiceBackend, ServicePort};
+use self::parse::log_bad_entry;
 
 #[derive(Default)]
 pub struct Desired {
-    pub nodes: BTreeMap<String, Node>,
-    pub addresses: BTreeMap<Ip, Address>,
+    pub nodes: BTreeMap<String, DesiredNode>,
+    pub addresses: BTreeMap<Ip, DesiredAddress>,
     /// This node's pods that have an identity, by UID.
-    pub pods: BTreeMap<String, Pod>,
+    pub pods: BTreeMap<String, IdentityPod>,
     pub internal_networks: BTreeMap<IpNet, ()>,
-    /// With the selectors of their EgressIdentities.
+    /// The namespaces whose new pods may have an identity, with their EgressIdentities' selectors.
     pub guarded_namespaces: BTreeMap<String, Vec<Selector>>,
     pub route_policies: BTreeMap<String, wire::RoutePolicy>,
     pub probe_key: Option<ProbeKey>,
-}
-
-#[derive(PartialEq)]
-pub struct Node {
-    /// Its hooked links.
-    pub host: Host,
-    pub incarnation: u64,
-    /// Its ends of the tunnel.
-    pub addresses: Vec<Ip>,
-    pub runtime: String,
-}
-
-#[derive(PartialEq)]
-pub struct Address {
-    pub claim: String,
-    pub ports: Vec<ServicePort>,
-    pub l2: Option<wire::L2>,
-    pub routed: Option<wire::Routed>,
-    pub pod: Option<wire::OneToOnePod>,
-    /// Each node's port blocks.
-    pub grants: Vec<(String, Vec<u8>)>,
-    pub has_fast_path: bool,
-}
-
-#[derive(PartialEq)]
-pub struct ServicePort {
-    pub protocol: Protocol,
-    pub port: Port,
-    pub backends: Vec<Backend>,
-    pub local: bool,
-    pub is_delegated: bool,
-    pub affinity_seconds: u32,
-    pub sources: SourceList,
-    /// Empty if another port has them.
-    pub source_ranges: Vec<IpNet>,
-}
-
-#[derive(PartialEq)]
-pub struct Backend {
-    pub endpoint: Endpoint,
-    pub node: String,
-    pub ready: bool,
-    /// Its [`pod_digest`](lodestone_proto::pod_digest), or 0.
-    pub pod: u64,
-}
-
-#[derive(PartialEq)]
-pub struct Pod {
-    pub mode: wire::pod::Mode,
-    pub leaves_as: Vec<Ip>,
-    /// `None` if the identity applies everywhere.
-    pub destinations: Option<Arc<Destinations>>,
 }
 
 #[derive(Default)]
@@ -90,78 +41,94 @@ pub struct Changes {
     pub route_policies: BTreeSet<String>,
 }
 
-impl Address {
-    pub fn is_attached(&self) -> bool {
-        self.l2.is_some() || self.routed.is_some()
-    }
-
-    pub fn is_announced(&self) -> bool {
-        self.l2.as_ref().is_some_and(|l2| !l2.holder.is_empty())
-            || self.routed.as_ref().is_some_and(|routed| routed.announce)
-    }
-
-    /// Whether the CNI serves all of it.
-    pub fn is_delegated(&self) -> bool {
-        !self.ports.is_empty() && self.ports.iter().all(|port| port.is_delegated)
-    }
-
-    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
-        self.ports.iter().flat_map(|port| &port.backends)
-    }
-
-    /// The nodes that its packets may be steered to.
-    pub fn serving_nodes(&self) -> impl Iterator<Item = &String> {
-        let with_pods = self.backends().map(|backend| &backend.node);
-        let with_blocks = self.grants.iter().map(|(node, _)| node);
-        with_pods.chain(with_blocks).chain(self.pod.iter().map(|pod| &pod.node))
-    }
-
-    pub fn blocks_of(&self, node: &str) -> &[u8] {
-        self.grants.iter().find(|(owner, _)| owner == node).map_or(&[], |(_, blocks)| blocks)
-    }
-}
-
 impl Desired {
-    /// An entry that does not parse keeps its last value, and holds up no other.
+    /// A node's InternalIPs, or none if the node is not listed.
+    pub fn internal_ips(&self, node: &str) -> &[Ip] {
+        self.nodes.get(node).map_or(&[], |node| &node.addresses)
+    }
+
+    /// Merges an update. An entry that does not parse keeps its last value, and does not block
+    /// others.
     pub fn apply(&mut self, update: wire::Update, this_node: &str, changes: &mut Changes) {
-        let whole = update.snapshot;
-        let nodes = update.nodes.iter().map(|node| (node.name.clone(), parse::node(node)));
-        merge(&mut self.nodes, nodes, update.removed_nodes, whole, &mut changes.nodes);
+        let is_snapshot = update.snapshot;
+        let nodes =
+            update.nodes.iter().map(|node| (node.name.clone(), or_unusable(parse::node(node))));
+        merge(
+            &mut self.nodes,
+            nodes,
+            update.removed_nodes,
+            is_snapshot,
+            record_in(&mut changes.nodes),
+        );
 
         let addresses = update.addresses.into_iter().filter_map(|entry| {
-            let ip = parse::ip(&entry.ip).inspect_err(refuse).ok()?;
-            Some((ip, parse::address(ip, entry).with_context(|| format!("address {ip:?}"))))
+            let ip = parse::ip(&entry.ip).inspect_err(log_bad_entry).ok()?;
+            Some((
+                ip,
+                or_unusable(parse::address(ip, entry).with_context(|| format!("address {ip:?}"))),
+            ))
         });
-        let removed = update.removed_addresses.iter().filter_map(|ip| parse::ip(ip).ok()).collect();
-        merge(&mut self.addresses, addresses, removed, whole, &mut changes.addresses);
+        let removed = update.removed_addresses.iter().filter_map(|ip| parse::ip(ip).ok());
+        merge(
+            &mut self.addresses,
+            addresses,
+            removed,
+            is_snapshot,
+            record_in(&mut changes.addresses),
+        );
 
         let pods = update.pods.iter().filter(|pod| pod.node == this_node);
         let mut lists = BTreeMap::new();
-        let pods = pods.map(|pod| (pod.uid.clone(), Ok(parse::pod(pod, &mut lists))));
-        merge(&mut self.pods, pods, update.removed_pods, whole, &mut changes.pods);
+        let pods = pods.map(|pod| (pod.uid.clone(), Listed::Value(parse::pod(pod, &mut lists))));
+        merge(&mut self.pods, pods, update.removed_pods, is_snapshot, record_in(&mut changes.pods));
 
         let networks = |texts: &[String]| -> Vec<_> {
-            texts.iter().filter_map(|text| parse::network(text).inspect_err(refuse).ok()).collect()
+            texts
+                .iter()
+                .filter_map(|text| parse::network(text).inspect_err(log_bad_entry).ok())
+                .collect()
         };
-        let added =
-            networks(&update.internal_networks).into_iter().map(|network| (network, Ok(())));
+        let added = networks(&update.internal_networks)
+            .into_iter()
+            .map(|network| (network, Listed::Value(())));
         let removed = networks(&update.removed_internal_networks);
-        merge(&mut self.internal_networks, added, removed, whole, &mut changes.internal_networks);
+        merge(
+            &mut self.internal_networks,
+            added,
+            removed,
+            is_snapshot,
+            record_in(&mut changes.internal_networks),
+        );
 
         let mut selectors: BTreeMap<_, _> =
             update.selectors.into_iter().map(parse::selectors).collect();
         let added = update.guarded_namespaces.into_iter().map(|name| {
+            // Without its selectors, any pod of the namespace may have an identity.
             let select_all = || vec![Selector::new()];
             let selectors = selectors.remove(&name).unwrap_or_else(select_all);
-            (name, Ok(selectors))
+            (name, Listed::Value(selectors))
         });
         let removed = update.removed_guarded_namespaces;
-        merge(&mut self.guarded_namespaces, added, removed, whole, &mut changes.guarded_namespaces);
+        merge(
+            &mut self.guarded_namespaces,
+            added,
+            removed,
+            is_snapshot,
+            record_in(&mut changes.guarded_namespaces),
+        );
 
-        let policies =
-            update.route_policies.into_iter().map(|policy| (policy.name.clone(), Ok(policy)));
+        let policies = update
+            .route_policies
+            .into_iter()
+            .map(|policy| (policy.name.clone(), Listed::Value(policy)));
         let removed = update.removed_route_policies;
-        merge(&mut self.route_policies, policies, removed, whole, &mut changes.route_policies);
+        merge(
+            &mut self.route_policies,
+            policies,
+            removed,
+            is_snapshot,
+            record_in(&mut changes.route_policies),
+        );
 
         if let Ok(key) = bytemuck::try_pod_read_unaligned(&update.probe_key) {
             self.probe_key = Some(key);
@@ -169,35 +136,18 @@ impl Desired {
     }
 }
 
-fn merge<K: Ord + Clone, V: PartialEq>(
-    current: &mut BTreeMap<K, V>,
-    entries: impl Iterator<Item = (K, Result<V>)>,
-    removed: Vec<K>,
-    snapshot: bool,
-    changed: &mut BTreeSet<K>,
-) {
-    let mut gone: BTreeSet<K> = removed.into_iter().collect();
-    if snapshot {
-        gone.extend(current.keys().cloned());
-    }
-    for (key, value) in entries {
-        gone.remove(&key);
-        if let Ok(value) = value.inspect_err(refuse)
-            && current.get(&key) != Some(&value)
-        {
-            current.insert(key.clone(), value);
-            changed.insert(key);
-        }
-    }
-    changed.extend(gone.into_iter().filter(|key| current.remove(key).is_some()));
+fn or_unusable<V>(parsed: Result<V>) -> Listed<V> {
+    parsed.inspect_err(log_bad_entry).map_or(Listed::Unusable, Listed::Value)
 }
 
-fn refuse(error: &anyhow::Error) {
-    tracing::error!("ignoring a bad entry from the controller: {error:#}");
+fn record_in<K: Ord, V>(changed: &mut BTreeSet<K>) -> impl FnMut(K, Option<V>) {
+    |key, _| _ = changed.insert(key)
 }
 
 #[cfg(test)]
 mod tests {
+    use lodestone_ebpf::Port;
+
     use super::*;
 
     fn entry(ip: &str, port: u32) -> wire::Address {

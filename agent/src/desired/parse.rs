@@ -1,4 +1,4 @@
-//! From the wire's text to our types.
+//! Parses the controller's messages, in which addresses and networks are text.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,8 +11,12 @@ use lodestone_ebpf::{Endpoint, Ip, Mac, Port, Protocol, SourceList};
 use lodestone_proto::agent as wire;
 use macaddr::MacAddr6;
 
-use super::{Address, Backend, Destinations, Node, Pod, ServicePort, refuse};
+use super::{DesiredAddress, DesiredNode, Destinations, IdentityPod, ServiceBackend, ServicePort};
 use crate::host::{Host, HostLink};
+
+pub fn log_bad_entry(error: &anyhow::Error) {
+    tracing::error!("ignoring a bad entry from the controller: {error:#}");
+}
 
 pub fn ip(text: &str) -> Result<Ip> {
     Ok(text.parse::<IpAddr>().with_context(|| format!("{text:?}"))?.into())
@@ -34,7 +38,7 @@ fn networks(texts: &[String]) -> Result<Vec<IpNet>> {
     texts.iter().map(|text| network(text)).collect()
 }
 
-pub fn node(node: &wire::Node) -> Result<Node> {
+pub fn node(node: &wire::Node) -> Result<DesiredNode> {
     let links = (1..).zip(&node.links).map(|(index, link)| {
         let link = HostLink {
             index,
@@ -50,10 +54,15 @@ pub fn node(node: &wire::Node) -> Result<Node> {
     });
     let host = Host { links: links.collect::<Result<_>>()?, ..Host::default() };
     let addresses = node.addresses.iter().map(|text| ip(text)).collect::<Result<_>>()?;
-    Ok(Node { host, incarnation: node.incarnation, addresses, runtime: node.runtime.clone() })
+    Ok(DesiredNode {
+        host,
+        incarnation: node.incarnation,
+        addresses,
+        runtime: node.runtime.clone(),
+    })
 }
 
-pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
+pub fn address(public: Ip, entry: wire::Address) -> Result<DesiredAddress> {
     let backend = |endpoint: wire::Endpoint| {
         let own = ip(&endpoint.ip)?;
         ensure!(own.is_v4() == public.is_v4(), "endpoint {own:?} is of the other family");
@@ -61,7 +70,7 @@ pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
         let mut endpoint = Endpoint::new(own, port(number)?);
         endpoint.is_external = external.into();
         let holder = entry.l2.as_ref().filter(|_| external).map(|l2| l2.holder.clone());
-        Ok(Backend { endpoint, node: holder.unwrap_or(node), ready, pod })
+        Ok(ServiceBackend { endpoint, node: holder.unwrap_or(node), ready, pod })
     };
     let ports = entry.ports.into_iter().map(|entry| {
         Ok(ServicePort {
@@ -82,7 +91,7 @@ pub fn address(public: Ip, entry: wire::Address) -> Result<Address> {
         let blocks = grant.blocks.into_iter().map(u8::try_from).collect::<Result<_, _>>();
         Ok((grant.node, blocks.context("a port block")?))
     });
-    Ok(Address {
+    Ok(DesiredAddress {
         claim: entry.claim,
         ports: ports.collect::<Result<_>>()?,
         l2: entry.l2,
@@ -100,11 +109,12 @@ pub fn selectors(entry: wire::Selectors) -> (String, Vec<Selector>) {
     (entry.namespace, entry.selectors.into_iter().map(selector).collect())
 }
 
-/// The lists of one update, by their text.
+/// The destination lists parsed from one update, by their text, so that pods share them.
 type Lists<'a> = BTreeMap<[&'a [String]; 2], Arc<Destinations>>;
 
-/// A pod whose entry makes no sense is blocked, since leaving it out would let it leak.
-pub fn pod<'a>(pod: &'a wire::Pod, lists: &mut Lists<'a>) -> Pod {
+/// A pod whose entry does not parse is blocked, since leaving it out would let it leave as the
+/// node.
+pub fn pod<'a>(pod: &'a wire::Pod, lists: &mut Lists<'a>) -> IdentityPod {
     let mut parse = || {
         let leaves_as = pod.leaves_as.iter().map(|text| ip(text)).collect::<Result<_>>()?;
         let text @ [included, excluded] = [&pod.destinations[..], &pod.excluded_destinations];
@@ -113,6 +123,6 @@ pub fn pod<'a>(pod: &'a wire::Pod, lists: &mut Lists<'a>) -> Pod {
         }
         Ok((leaves_as, lists.get(&text).cloned()))
     };
-    let (leaves_as, destinations) = parse().inspect_err(refuse).unwrap_or_default();
-    Pod { mode: pod.mode(), leaves_as, destinations }
+    let (leaves_as, destinations) = parse().inspect_err(log_bad_entry).unwrap_or_default();
+    IdentityPod { mode: pod.mode(), leaves_as, destinations }
 }

@@ -1,6 +1,8 @@
 //! The node's own network: its links, their addresses and gateways, and their neighbours.
 
+pub(crate) mod neighbour;
 pub(crate) mod netlink;
+mod netlink_events;
 pub mod packet_socket;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,29 +20,30 @@ pub struct HostLink {
     pub mac: Mac,
     pub mtu: u32,
     pub up: bool,
-    /// For a member of a bond or bridge, that link, which is where we meet its packets.
+    /// The bond or bridge that this link is a member of, which is where our programs see its
+    /// packets.
     pub master: Option<u32>,
-    /// The kind that a CNI makes for each pod.
+    /// Whether this is a veth or netkit link, as a CNI makes for each pod.
     pub paired: bool,
     pub is_bridge: bool,
-    /// VXLAN, Geneve or a port of Open vSwitch.
+    /// Whether this is VXLAN, Geneve or a port of Open vSwitch.
     pub is_overlay: bool,
     /// For a VLAN, the link that carries it.
     pub vlan_parent: Option<u32>,
-    /// Global ones only.
+    /// The link's addresses of global scope.
     pub addresses: BTreeSet<IpNet>,
-    /// The next hops of its default routes.
+    /// The next hops of the link's default routes in the main table.
     pub gateways: BTreeSet<IpAddr>,
-    /// The same, in other tables than the main one.
+    /// The next hops of the link's default routes in other tables.
     pub side_gateways: BTreeSet<IpAddr>,
-    /// With no such route, the MAC that outside traffic has been seen to come from.
+    /// For a link with no default route, the MAC that outside traffic has been seen to come from.
     pub router: Option<Mac>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub links: BTreeMap<u32, HostLink>,
-    /// By link and address.
+    /// The kernel's neighbour table, by link and address.
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
     pub routes: Arc<Routes>,
 }
@@ -50,7 +53,7 @@ pub type Routes = BTreeMap<(IpNet, u32), NextHop>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NextHop {
-    /// 0 for a blackhole.
+    /// The link's index, or 0 for a blackhole route.
     pub link: u32,
     pub gateway: Option<IpAddr>,
 }
@@ -60,11 +63,17 @@ impl HostLink {
         self.up && self.master.is_none()
     }
 
+    /// The next hops of the link's default routes in every table, with those of the main table
+    /// first.
+    pub fn all_gateways(&self) -> impl Iterator<Item = IpAddr> {
+        self.gateways.iter().chain(&self.side_gateways).copied()
+    }
+
     pub fn is_on_subnet_of(&self, ip: IpAddr) -> bool {
         self.addresses.iter().any(|network| network.contains(&ip))
     }
 
-    /// Whether it leads to a network, as opposed to one pod or nowhere.
+    /// Whether the link leads to a network, as opposed to one pod or nowhere.
     pub fn has_a_network(&self) -> bool {
         let is_subnet = |network: &IpNet| network.prefix_len() < network.max_prefix_len();
         !self.gateways.is_empty() || self.addresses.iter().any(|a| !self.paired || is_subnet(a))
@@ -72,7 +81,11 @@ impl HostLink {
 }
 
 impl Host {
-    /// Each member of a bond or bridge, and that link.
+    pub fn usable_links(&self) -> impl Iterator<Item = &HostLink> {
+        self.links.values().filter(|link| link.is_usable())
+    }
+
+    /// Each member of a bond or bridge, paired with that bond or bridge.
     pub fn members(&self) -> impl Iterator<Item = (u32, u32)> {
         self.links.values().filter_map(|link| Some((link.index, link.master?)))
     }

@@ -1,4 +1,4 @@
-//! Raw Ethernet frames.
+//! Packet sockets, which send and receive raw Ethernet frames.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -21,7 +21,8 @@ impl Sender {
         Ok(Self(socket))
     }
 
-    /// Its frames skip the link's TC egress, where our programs answer this node's own questions.
+    /// A sender whose frames skip TC egress, where our programs would answer this node's ARP and
+    /// NDP.
     pub fn unhooked() -> io::Result<Self> {
         let (sender, on) = (Self::new()?, 1 as libc::c_int);
         let (level, name) = (libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS);
@@ -39,7 +40,7 @@ impl Sender {
 pub struct Arrival {
     pub link: u32,
     pub from: Mac,
-    /// Of what follows the Ethernet header.
+    /// The length of the payload, which follows the Ethernet header.
     pub length: usize,
 }
 
@@ -52,13 +53,13 @@ impl Receiver {
         Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(protocol)).map(Self)
     }
 
-    /// Until there is a frame, or `limit` has passed, or a signal comes.
+    /// Blocks until a frame is ready, `limit` has passed, or a signal comes.
     pub fn wait(&self, limit: Option<Duration>) {
         let limit = limit.and_then(|limit| limit.try_into().ok());
         let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], limit.as_ref());
     }
 
-    /// Never waits.
+    /// Returns `None` at once if no frame is ready.
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
         // SAFETY: the kernel writes only initialised bytes, and a packet socket's addresses are
         // `sockaddr_ll`.

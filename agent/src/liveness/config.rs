@@ -1,31 +1,31 @@
-//! Whom this node probes, and by which way.
+//! Which nodes this node probes, and over which links.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use lodestone_ebpf::{Mac, ProbeKey};
 
-use super::witness::Gateway;
+use super::gateway::Gateway;
 use crate::desired::Desired;
 use crate::host::Host;
-use crate::plan::buckets::NodeId;
-use crate::plan::way_out::Segment;
+use crate::plan::NodeId;
+use crate::plan::egress_route::PublicSegment;
 use crate::plan::{Incarnations, links};
 
-/// Stands for a link: the nodes on none of our public segments, which are reached by UDP.
+/// A pseudo link index for the nodes on none of our public segments, which are probed over UDP.
 pub const ROUTED: u32 = 0;
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Config {
+pub struct ProbeConfig {
     pub key: ProbeKey,
     pub listed: Incarnations,
     pub names: BTreeMap<NodeId, String>,
     pub links: BTreeMap<u32, PublicLink>,
     pub routed: BTreeMap<NodeId, IpAddr>,
-    /// A node that is off every public segment watches no one: all it could see is the management
+    /// False on a node that has no public segment and no BGP. It could only watch the management
     /// network, whose loss is no reason to move an address.
     pub watches_routed: bool,
-    /// By link, [`ROUTED`] included.
+    /// The gateway of each link, including [`ROUTED`].
     pub gateways: BTreeMap<u32, Gateway>,
 }
 
@@ -35,8 +35,13 @@ pub struct PublicLink {
     pub peers: BTreeMap<NodeId, Mac>,
 }
 
-impl Config {
-    pub fn new(node: &str, desired: &Desired, hooked: &Host, public: &BTreeSet<Segment>) -> Self {
+impl ProbeConfig {
+    pub fn new(
+        node: &str,
+        desired: &Desired,
+        hooked: &Host,
+        public: &BTreeSet<PublicSegment>,
+    ) -> Self {
         let Some(key) = desired.probe_key else { return Self::default() };
         let watches_routed = !public.is_empty() || !desired.route_policies.is_empty();
         let mut config = Self { key, watches_routed, ..Self::default() };
@@ -50,7 +55,7 @@ impl Config {
         let default_gateway = hooked.links.values().find_map(|link| Gateway::of(hooked, link, []));
         config.gateways.extend(default_gateway.map(|gateway| (ROUTED, gateway)));
 
-        let own = desired.nodes.get(node).map_or(&[][..], |this| &this.addresses);
+        let own = desired.internal_ips(node);
         for (name, peer) in &desired.nodes {
             let id = NodeId::of(name);
             config.listed.insert(id, peer.incarnation);
@@ -59,13 +64,13 @@ impl Config {
                 continue;
             }
             let mut is_near = false;
-            for way in links::ways_to(hooked, id, &peer.host) {
-                if let Some(link) = config.links.get_mut(&way.link) {
-                    link.peers.insert(id, way.mac);
+            for path in links::paths_to(hooked, id, &peer.host) {
+                if let Some(link) = config.links.get_mut(&path.link) {
+                    link.peers.insert(id, path.mac);
                     is_near = true;
                 }
             }
-            // A public link that is down is no reason to probe its nodes another way.
+            // While a public link is down, its peers look remote, but must not be probed over UDP.
             let is_on_a_dead_link = public_links().any(|link| !link.up);
             let address =
                 links::tunnel_addresses(own, &peer.addresses).into_iter().find(|ip| !ip.is_unset());

@@ -1,14 +1,14 @@
-//! Whatever arrives, news is either refused or leaves every life at least as high as it was.
+//! Fuzzing the gossip: a frame is either refused, or lowers no incarnation.
 
 use std::collections::BTreeMap;
 
 use lodestone_ebpf::ProbeKey;
+use lodestone_failover::liveness::{FailureDetector, ProbedSegment};
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::machine::{Machine, Segment};
-use super::news;
-use crate::plan::buckets::NodeId;
+use super::gossip;
+use crate::plan::NodeId;
 
 const KEY: ProbeKey = ProbeKey([1, 2]);
 
@@ -24,30 +24,30 @@ proptest! {
     })]
 
     #[test]
-    fn damaged_news_is_refused_and_any_signed_news_is_borne(
+    fn damaged_gossip_is_refused_and_signed_gossip_lowers_no_incarnation(
         frames in prop::collection::vec(
             (prop::collection::vec((1..7u64, incarnation()), 1..6), prop::option::of((any::<Index>(), 1..=255u8))),
             1..20,
         ),
     ) {
-        let mut machine = Machine::new(NodeId(1), 0);
+        let mut detector = FailureDetector::new(NodeId(1), 0);
         let peers = (2..5).map(NodeId).collect();
-        let segments = BTreeMap::from([(1, Segment { peers, has_gateway: true, is_routed: false })]);
-        machine.configure(&(1..5).map(|id| (NodeId(id), 0)).collect(), &segments);
+        let segments = BTreeMap::from([(1, ProbedSegment { peers, has_gateway: true, is_routed: false })]);
+        detector.configure(&(1..5).map(|id| (NodeId(id), 0)).collect(), &segments);
         for (incarnations, damage) in frames {
             let incarnations: Vec<_> = incarnations.into_iter().map(|(id, incarnation)| (NodeId(id), incarnation)).collect();
-            let mut frame = news::encode(&KEY, &incarnations, 0).next().unwrap();
+            let mut frame = gossip::encode(&KEY, &incarnations, 0).next().unwrap();
             if let Some((at, bits)) = damage {
                 *at.get_mut(&mut frame) ^= bits;
             }
-            let heard = news::decode(&KEY, &frame);
+            let heard = gossip::decode(&KEY, &frame);
             prop_assert_eq!(heard.is_some(), damage.is_none());
-            let before = machine.incarnations().clone();
-            heard.inspect(|(incarnations, digest)| machine.on_news(incarnations, *digest));
-            (2..5).for_each(|id| machine.on_answer(1, NodeId(id)));
-            (0..5).for_each(|_| drop(machine.next_round()));
-            prop_assert!(machine.incarnations().keys().eq(before.keys()));
-            prop_assert!(before.iter().all(|(node, incarnation)| machine.incarnations()[node] >= *incarnation));
+            let before = detector.incarnations().clone();
+            heard.inspect(|(incarnations, digest)| detector.on_gossip(incarnations, |own| gossip::digest(own) == *digest));
+            (2..5).for_each(|id| detector.on_answer(1, NodeId(id)));
+            (0..5).for_each(|_| drop(detector.next_round()));
+            prop_assert!(detector.incarnations().keys().eq(before.keys()));
+            prop_assert!(before.iter().all(|(node, incarnation)| detector.incarnations()[node] >= *incarnation));
         }
     }
 }

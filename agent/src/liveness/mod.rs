@@ -1,17 +1,15 @@
-//! Watching the other nodes, on a thread of its own, so that nothing the agent does delays it.
+//! The I/O of [`lodestone_failover::liveness`]: probes and gossip between nodes. It has a thread of
+//! its own, so that nothing else that the agent does can delay it.
 //!
 //! ```text
-//! the agent's loop ── Config ──▶ thread: sockets ◀─▶ machine ── View ──▶ the agent's loop
+//! the agent's loop ── ProbeConfig ──▶ sockets ◀─▶ FailureDetector ── View ──▶ the agent's loop
 //! ```
 
 mod config;
 #[cfg(test)]
 mod fuzz;
-mod machine;
-mod news;
-#[cfg(test)]
-mod simulation;
-mod witness;
+mod gateway;
+mod gossip;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -20,19 +18,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use etherparse::{EtherType, Ethernet2Header};
 use lodestone_ebpf::{Probe, tunnel};
+use lodestone_failover::liveness::{Action, FailureDetector, ProbedSegment, ROUNDS_PER_SECOND};
 use lodestone_failover::succession::is_lost;
 use tokio::sync::watch;
 
-pub use self::config::Config;
+pub use self::config::ProbeConfig;
 use self::config::ROUTED;
-use self::machine::{Action, Machine, ROUNDS_PER_SECOND, Segment};
-use self::witness::Witness;
+use self::gateway::GatewayProber;
 use crate::host::packet_socket::{Arrival, BROADCAST, Receiver, Sender};
 use crate::plan::Incarnations;
-use crate::plan::buckets::NodeId;
+use crate::plan::NodeId;
 
 const ROUND: Duration = Duration::from_millis(1000 / ROUNDS_PER_SECOND);
-/// An answer counts for so many rounds, as a congested link may only be slow.
+/// How many rounds' nonces are accepted, as a congested link may deliver an answer late.
 const NONCES: usize = 8;
 /// Bounds the work of one round under a flood of our Ethernet type.
 const MAX_READS: usize = 4096;
@@ -44,33 +42,40 @@ pub struct View {
     pub unheard: BTreeSet<NodeId>,
 }
 
-struct Watcher {
-    machine: Machine,
-    config: Config,
+struct Prober {
+    detector: FailureDetector<NodeId>,
+    config: ProbeConfig,
     sender: Sender,
     receiver: Receiver,
-    /// Opened once there is a node to reach by it.
+    /// The socket for routed peers, which is opened once there is such a peer.
     udp: Option<UdpSocket>,
-    witness: Witness,
+    gateway_prober: GatewayProber,
     awaits_gateway: bool,
     nonces: VecDeque<u64>,
 }
 
-pub fn start(node: &str, mut configs: watch::Receiver<Config>) -> Result<watch::Receiver<View>> {
+pub fn start(
+    node: &str,
+    mut configs: watch::Receiver<ProbeConfig>,
+) -> Result<watch::Receiver<View>> {
     let open = || {
-        std::io::Result::Ok((Sender::new()?, Receiver::new(Probe::ETHER_TYPE)?, Witness::new()?))
+        std::io::Result::Ok((
+            Sender::new()?,
+            Receiver::new(Probe::ETHER_TYPE)?,
+            GatewayProber::new()?,
+        ))
     };
-    let (sender, receiver, witness) =
+    let (sender, receiver, gateway_prober) =
         open().context("cannot open a packet socket; that takes CAP_NET_RAW")?;
-    let machine = Machine::new(NodeId::of(node), fastrand::u64(..));
+    let detector = FailureDetector::new(NodeId::of(node), fastrand::u64(..));
     let (config, nonces) = Default::default();
-    let mut watcher = Watcher {
-        machine,
+    let mut prober = Prober {
+        detector,
         config,
         sender,
         receiver,
         udp: None,
-        witness,
+        gateway_prober,
         awaits_gateway: false,
         nonces,
     };
@@ -79,27 +84,27 @@ pub fn start(node: &str, mut configs: watch::Receiver<Config>) -> Result<watch::
     std::thread::Builder::new().name("liveness".into()).spawn(move || {
         while let Ok(changed) = configs.has_changed() {
             if changed {
-                watcher.configure(configs.borrow_and_update().clone());
+                prober.configure(configs.borrow_and_update().clone());
             }
-            watcher.listen();
-            let actions = watcher.machine.next_round();
-            watcher.send(actions);
-            views.send_if_modified(|view| watcher.update(view));
+            prober.listen();
+            let actions = prober.detector.next_round();
+            prober.send(actions);
+            views.send_if_modified(|view| prober.update(view));
             std::thread::sleep(ROUND);
         }
     })?;
     Ok(view)
 }
 
-impl Watcher {
-    fn configure(&mut self, config: Config) {
+impl Prober {
+    fn configure(&mut self, config: ProbeConfig) {
         if config.key != self.config.key {
-            self.machine.forget_answers();
+            self.detector.forget_answers();
         }
         let segment = |link, peers| {
             (
                 link,
-                Segment {
+                ProbedSegment {
                     peers,
                     has_gateway: config.gateways.contains_key(&link),
                     is_routed: link == ROUTED,
@@ -112,12 +117,12 @@ impl Watcher {
             .map(|(index, link)| segment(*index, link.peers.keys().copied().collect()));
         let watched = config.routed.keys().copied().filter(|_| config.watches_routed).collect();
         let far = (!config.routed.is_empty()).then(|| segment(ROUTED, watched));
-        self.machine.configure(&config.listed, &near.chain(far).collect());
+        self.detector.configure(&config.listed, &near.chain(far).collect());
         if !config.routed.is_empty() && self.udp.is_none() {
-            let complain = |error: &_| {
+            let log_error = |error: &_| {
                 tracing::error!("cannot probe other subnets from UDP {}: {error}", tunnel::PORT)
             };
-            self.udp = open_udp().inspect_err(complain).ok();
+            self.udp = open_udp().inspect_err(log_error).ok();
         }
         self.config = config;
     }
@@ -137,11 +142,11 @@ impl Watcher {
             self.hear(ROUTED, &buffer[..length]);
         }
         if self.awaits_gateway {
-            let answers = self.witness.answers();
+            let answers = self.gateway_prober.answers();
             for (link, _) in
                 self.config.gateways.iter().filter(|(_, gateway)| gateway.is_among(&answers))
             {
-                self.machine.on_gateway(*link);
+                self.detector.on_gateway_answer(*link);
             }
         }
     }
@@ -151,43 +156,48 @@ impl Watcher {
         let probe = payload.get(..size_of::<Probe>()).map(bytemuck::pod_read_unaligned::<Probe>);
         if let Some(answer) = probe.filter(|probe| probe.kind == Probe::ANSWER) {
             if answer.is_signed(key) && self.nonces.contains(&answer.nonce) {
-                self.machine.on_answer(link, NodeId(answer.node));
+                self.detector.on_answer(link, NodeId(answer.node));
             }
-        } else if let Some((incarnations, digest)) = news::decode(key, payload) {
-            self.machine.on_news(&incarnations, digest);
+        } else if let Some((incarnations, digest)) = gossip::decode(key, payload) {
+            self.detector.on_gossip(&incarnations, |own| gossip::digest(own) == digest);
         }
     }
 
-    fn send(&mut self, actions: Vec<Action>) {
+    fn send(&mut self, actions: Vec<Action<NodeId>>) {
         let mut nonce = [0; 8];
         if rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty()).is_ok() {
             self.nonces.truncate(NONCES - 1);
             self.nonces.push_front(u64::from_ne_bytes(nonce));
         }
-        let asks_gateway = actions.iter().any(|action| matches!(action, Action::AskGateway { .. }));
-        if asks_gateway && !self.awaits_gateway {
-            // What has piled up since the last time says nothing about now.
-            self.witness.answers();
+        let probes_gateway =
+            actions.iter().any(|action| matches!(action, Action::ProbeGateway { .. }));
+        if probes_gateway && !self.awaits_gateway {
+            // Replies that have queued up since the last probe say nothing about the present.
+            self.gateway_prober.answers();
         }
-        self.awaits_gateway = asks_gateway;
+        self.awaits_gateway = probes_gateway;
         for action in actions {
-            // A frame that cannot be sent is one more that is lost.
+            // A frame that cannot be sent counts as lost on the wire.
             let _ = self.act(action);
         }
     }
 
-    fn act(&mut self, action: Action) -> Option<()> {
+    fn act(&mut self, action: Action<NodeId>) -> Option<()> {
         let key = &self.config.key;
         match action {
-            Action::Ask { link, node } => {
+            Action::Probe { link, node } => {
                 let question = Probe::signed(key, Probe::QUESTION, node.0, *self.nonces.front()?);
                 self.send_to(link, Some(node), bytemuck::bytes_of(&question))
             }
-            Action::AskGateway { link } => {
-                self.witness.ask(&self.sender, self.config.gateways.get(&link)?).ok()
+            Action::ProbeGateway { link } => {
+                self.gateway_prober.probe(&self.sender, self.config.gateways.get(&link)?).ok()
             }
-            Action::Tell { link, node, incarnations } => {
-                let mut frames = news::encode(key, &incarnations, self.machine.digest());
+            Action::Gossip { link, node, incarnations } => {
+                let mut frames = gossip::encode(
+                    key,
+                    &incarnations,
+                    gossip::digest(self.detector.incarnations()),
+                );
                 frames.try_for_each(|payload| self.send_to(link, node, &payload))
             }
         }
@@ -219,8 +229,8 @@ impl Watcher {
     }
 
     fn update(&self, view: &mut View) -> bool {
-        let (incarnations, isolated) = (self.machine.incarnations(), self.machine.is_isolated());
-        let unheard = self.machine.unheard();
+        let (incarnations, isolated) = (self.detector.incarnations(), self.detector.is_isolated());
+        let unheard = self.detector.unheard();
         if view.incarnations == *incarnations
             && view.isolated == isolated
             && view.unheard == unheard

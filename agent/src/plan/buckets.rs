@@ -9,22 +9,11 @@ use std::collections::BinaryHeap;
 
 use lodestone_ebpf::{BUCKETS_PER_PAGE, mix};
 
-/// Keeps an endpoint's share within about 6% of fair, up to `MAX_PAGES`.
+use super::NodeId;
+
+/// This many buckets keep an endpoint's share within about 6% of fair, up to `MAX_PAGES`.
 const BUCKETS_PER_ENDPOINT: usize = 16;
 const MAX_PAGES: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NodeId(pub u64);
-
-impl NodeId {
-    pub fn of(name: &str) -> Self {
-        Self(super::digest(name))
-    }
-
-    fn rank(self, bucket: usize) -> (u64, Self) {
-        (mix(mix(self.0, bucket as u64), 0), self)
-    }
-}
 
 /// A node that has endpoints, and how many of them are ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +23,8 @@ pub struct Member {
     pub lost: bool,
 }
 
-/// An index into `members` for each bucket, in whole pages. Empty if there are no members.
+/// Returns each bucket's owner as an index into `members`. The buckets fill whole pages, and there
+/// are none if there are no members.
 pub fn owners(members: &[Member]) -> Vec<usize> {
     // Lost nodes count, so that losing one does not change the number of pages.
     let ready: usize = members.iter().map(|member| member.ready).sum();
@@ -50,9 +40,9 @@ pub fn owners(members: &[Member]) -> Vec<usize> {
     let mut kept = vec![BinaryHeap::new(); members.len()];
     for mut bucket in 0..buckets {
         let mut refused_by = None;
-        let wanted = |index: usize| shares[index] > 0;
-        while let Some(node) = best_below(members, bucket, refused_by, wanted) {
-            kept[node].push(Reverse((members[node].id.rank(bucket), bucket)));
+        let is_eligible = |index: usize| shares[index] > 0;
+        while let Some(node) = best_below(members, bucket, refused_by, is_eligible) {
+            kept[node].push(Reverse((rank_in(bucket, members[node].id), bucket)));
             if kept[node].len() <= shares[node] {
                 break;
             }
@@ -67,34 +57,45 @@ pub fn owners(members: &[Member]) -> Vec<usize> {
     owners
 }
 
-/// For a search among the members that are lost, or those that are not: the first of a bucket's
-/// list other than `asker`, and the one after `asker`, which need not be in it. The list starts at
-/// the bucket's first choice, where earlier owners are likeliest. Its order depends neither on who
-/// is in it nor on who is lost, as nodes may disagree on both.
-pub fn to_ask(members: &[Member], bucket: usize, asker: NodeId, lost: bool) -> [Option<usize>; 2] {
-    let wanted = |index: usize| members[index].id != asker && members[index].lost == lost;
-    let asker = Member { id: asker, ready: 0, lost };
-    [None, Some(&asker)].map(|limit| best_below(members, bucket, limit, wanted))
+/// Returns the first node of a bucket's daisy chain other than `current`, and the node after
+/// `current`, which need not be a member. Lost nodes and live nodes form separate chains, and
+/// `lost` picks one. A chain starts at the bucket's first choice, which is the likeliest earlier
+/// owner. The order of two nodes depends on nothing else, as nodes may disagree about who is a
+/// member and who is lost.
+pub fn chain_hops(
+    members: &[Member],
+    bucket: usize,
+    current: NodeId,
+    lost: bool,
+) -> [Option<usize>; 2] {
+    let is_eligible = |index: usize| members[index].id != current && members[index].lost == lost;
+    let current = Member { id: current, ready: 0, lost };
+    [None, Some(&current)].map(|limit| best_below(members, bucket, limit, is_eligible))
+}
+
+fn rank_in(bucket: usize, node: NodeId) -> (u64, NodeId) {
+    (mix(mix(node.0, bucket as u64), 0), node)
 }
 
 fn best_below(
     members: &[Member],
     bucket: usize,
     limit: Option<&Member>,
-    wanted: impl Fn(usize) -> bool,
+    is_eligible: impl Fn(usize) -> bool,
 ) -> Option<usize> {
-    let rank = |member: &Member| (!member.lost, member.id.rank(bucket));
+    let rank = |member: &Member| (!member.lost, rank_in(bucket, member.id));
     let limit = limit.map(rank);
     (0..members.len())
-        .filter(|index| wanted(*index))
+        .filter(|index| is_eligible(*index))
         .map(|index| (rank(&members[index]), index))
         .filter(|(rank, _)| limit.is_none_or(|limit| *rank < limit))
         .max()
         .map(|(_, index)| index)
 }
 
-/// By largest remainder. With nothing ready on a live node, a lost one is the only hope. With
-/// nothing ready at all, nodes share alike, so that open flows are still found.
+/// Divides the buckets by the largest remainder method, weighted by ready endpoints on live nodes.
+/// If there are none, those on lost nodes count. If nothing is ready at all, the nodes share
+/// equally, so that open flows are still found.
 fn shares(members: &[Member], buckets: usize) -> Vec<usize> {
     let weights: [fn(&Member) -> usize; 3] =
         [|m| if m.lost { 0 } else { m.ready }, |m| m.ready, |m| usize::from(!m.lost)];
@@ -162,15 +163,15 @@ mod tests {
         }
 
         #[test]
-        fn a_search_asks_each_other_node_once(ready in prop::collection::vec(0..4usize, 1..9)) {
+        fn a_daisy_chain_visits_each_other_node_once(ready in prop::collection::vec(0..4usize, 1..9)) {
             let members = members(&ready);
             for (bucket, owner) in owners(&members).into_iter().enumerate() {
-                let to_ask = |asker: usize| to_ask(&members, bucket, members[asker].id, false);
-                let list = std::iter::successors(to_ask(owner)[0], |asker| to_ask(*asker)[1]);
-                let mut asked: Vec<_> = list.take(99).filter(|node| *node != owner).collect();
-                asked.push(owner);
-                asked.sort_unstable();
-                prop_assert_eq!(asked, (0..members.len()).collect::<Vec<_>>());
+                let chain_hops = |current: usize| chain_hops(&members, bucket, members[current].id, false);
+                let list = std::iter::successors(chain_hops(owner)[0], |current| chain_hops(*current)[1]);
+                let mut visited: Vec<_> = list.take(99).filter(|node| *node != owner).collect();
+                visited.push(owner);
+                visited.sort_unstable();
+                prop_assert_eq!(visited, (0..members.len()).collect::<Vec<_>>());
             }
         }
     }

@@ -1,16 +1,16 @@
-//! Which link serves what: the ones to hook, to answer on, and to reach another node by.
+//! Choosing links: which to hook, which to answer ARP and NDP on, and which reaches another node.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use lodestone_ebpf::{Ip, Peer};
 
-use super::buckets::NodeId;
-use crate::desired::Address;
+use super::{AddressProblem, NodeId};
+use crate::desired::DesiredAddress;
 use crate::host::{Host, HostLink};
 
 /// Whether `link` may carry the packets of `ip`. Links with a default route are hooked anyway.
-pub fn may_carry(link: &HostLink, ip: IpAddr, address: &Address) -> bool {
+pub fn may_carry(link: &HostLink, ip: IpAddr, address: &DesiredAddress) -> bool {
     link.is_on_subnet_of(ip) || address.l2.iter().any(|l2| l2.interfaces.contains(&link.name))
 }
 
@@ -20,29 +20,29 @@ pub fn attracting<'a>(
     hooked: &'a Host,
     ip: IpAddr,
     named: &[String],
-) -> Result<&'a HostLink, String> {
-    let usable = || hooked.links.values().filter(|link| link.is_usable());
+) -> Result<&'a HostLink, AddressProblem> {
+    let usable = || hooked.usable_links();
     let on_subnet = |link: &&HostLink| link.is_on_subnet_of(ip);
     if named.is_empty() {
         let has_gateway =
             |link: &&HostLink| link.gateways.iter().any(|g| g.is_ipv4() == ip.is_ipv4());
-        return usable().find(on_subnet).or_else(|| usable().find(has_gateway)).ok_or_else(|| {
-            format!(
-                "no link is on the subnet of {ip} or has a default route of its family; \
-                 name one in the class's l2.interfaces"
-            )
-        });
+        return usable()
+            .find(on_subnet)
+            .or_else(|| usable().find(has_gateway))
+            .ok_or(AddressProblem::NoLink(ip));
     }
     let candidates = || named.iter().filter_map(|name| usable().find(|link| link.name == *name));
-    candidates().find(on_subnet).or_else(|| candidates().next()).ok_or_else(|| {
-        format!("none of the class's l2.interfaces ({}) is up and hooked", named.join(", "))
-    })
+    candidates()
+        .find(on_subnet)
+        .or_else(|| candidates().next())
+        .ok_or_else(|| AddressProblem::NoNamedLink(named.into()))
 }
 
-/// The ways to a node, over segments that both have hooked. The kernel's neighbour entry is
-/// preferred to the node's own report, as it stays current with the controller away.
-pub fn ways_to<'a>(hooked: &'a Host, id: NodeId, peer: &'a Host) -> impl Iterator<Item = Peer> {
-    hooked.links.values().filter(|link| link.is_usable()).filter_map(move |link| {
+/// The direct paths to a node, over segments that both nodes have hooked. The kernel's neighbour
+/// entry is preferred to the MAC that the node reported, as it stays current while the controller
+/// is down.
+pub fn paths_to<'a>(hooked: &'a Host, id: NodeId, peer: &'a Host) -> impl Iterator<Item = Peer> {
+    hooked.usable_links().filter_map(move |link| {
         let theirs = peer.links.values().find(|theirs| share_a_segment(theirs, link))?;
         let known =
             address_near(theirs, link).and_then(|ip| hooked.neighbours.get(&(link.index, ip)));
@@ -57,7 +57,11 @@ pub fn ways_to<'a>(hooked: &'a Host, id: NodeId, peer: &'a Host) -> impl Iterato
     })
 }
 
-/// A link with no address is known only by its name.
+pub fn is_neighbour(hooked: &Host, id: NodeId, peer: &Host) -> bool {
+    paths_to(hooked, id, peer).next().is_some()
+}
+
+/// Links are matched by subnet or, if one has no address, by name.
 pub fn share_a_segment(theirs: &HostLink, ours: &HostLink) -> bool {
     let has_no_address = theirs.addresses.is_empty() || ours.addresses.is_empty();
     let is_routed = !theirs.gateways.is_empty() && !ours.gateways.is_empty();
@@ -78,8 +82,8 @@ pub fn tunnel_addresses(ours: &[Ip], theirs: &[Ip]) -> [Ip; 2] {
 }
 
 /// Prefers a `public` link: XDP can send straight back out of it, and probes watch it.
-pub fn way_to(hooked: &Host, id: NodeId, peer: &Host, public: &BTreeSet<u32>) -> Peer {
-    let best = ways_to(hooked, id, peer).min_by_key(|way| !public.contains(&way.link));
+pub fn best_path_to(hooked: &Host, id: NodeId, peer: &Host, public: &BTreeSet<u32>) -> Peer {
+    let best = paths_to(hooked, id, peer).min_by_key(|path| !public.contains(&path.link));
     best.unwrap_or(Peer { id: id.0, ..bytemuck::Zeroable::zeroed() })
 }
 
@@ -124,20 +128,20 @@ mod tests {
     #[test]
     fn a_peer_is_reached_on_a_shared_subnet_at_the_kernels_mac() {
         let (reported, learned) = (Mac::new([2, 0, 0, 0, 0, 1]), Mac::new([2, 0, 0, 0, 0, 2]));
-        let way = |host: &Host, address: &str| {
+        let path = |host: &Host, address: &str| {
             let link = HostLink {
                 mac: reported,
                 addresses: [address.parse().unwrap()].into(),
                 ..HostLink::default()
             };
             let theirs = Host { links: [(1, link)].into(), ..Host::default() };
-            let peer = way_to(host, NodeId::of("peer"), &theirs, &BTreeSet::new());
+            let peer = best_path_to(host, NodeId::of("peer"), &theirs, &BTreeSet::new());
             (peer.link, peer.mac)
         };
         let mut host = host();
-        assert_eq!(way(&host, "192.0.2.3/24"), (3, reported));
-        assert_eq!(way(&host, "10.0.1.3/24").0, 0);
+        assert_eq!(path(&host, "192.0.2.3/24"), (3, reported));
+        assert_eq!(path(&host, "10.0.1.3/24").0, 0);
         host.neighbours.insert((3, "192.0.2.3".parse().unwrap()), learned);
-        assert_eq!(way(&host, "192.0.2.3/24"), (3, learned));
+        assert_eq!(path(&host, "192.0.2.3/24"), (3, learned));
     }
 }

@@ -1,8 +1,8 @@
-//! Pod ranges, from this node's routes, for a CNI whose ranges the Nodes do not list.
+//! Infers pod ranges from this node's routes, for a CNI whose ranges the Node objects do not list.
 //!
-//! A range that is missed costs little: the controller names each pod's address about a second after
-//! the pod starts. A range that is wrongly taken for one would let identities' packets out as the
-//! node. So a route counts only if it is tied to a pod, and does not lead to a router.
+//! A range that is missed costs little: the controller names each pod's address about a second
+//! after the pod starts. A network that is mistaken for a pod range would let identities' packets
+//! out as the node. So a route counts only if it is tied to a pod, and does not lead to a router.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -10,23 +10,23 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use lodestone_ebpf::Ip;
 
-use super::World;
+use super::PlanInputs;
 use crate::host::{NextHop, Routes};
 
 /// `plain_links` are the Ethernet links that are not overlays.
-pub fn learn(world: &World, routes: &Routes, plain_links: &BTreeSet<u32>) -> Vec<IpNet> {
-    let nodes = world.desired.nodes.values();
+pub fn learn(inputs: &PlanInputs, routes: &Routes, plain_links: &BTreeSet<u32>) -> Vec<IpNet> {
+    let nodes = inputs.desired.nodes.values();
     let nodes = nodes.flat_map(|node| {
         let on_links = node.host.links.values().flat_map(|link| &link.addresses);
         on_links.map(IpNet::addr).chain(node.addresses.iter().map(|ip| Ip::into(*ip)))
     });
-    let single = world.desired.internal_networks.keys();
+    let single = inputs.desired.internal_networks.keys();
     let single = single.filter(|network| network.prefix_len() == network.max_prefix_len());
-    let sandboxes = world.sandboxes.values();
-    Survey {
+    let sandboxes = inputs.sandboxes.values();
+    RouteClassifier {
         routes,
         plain_links,
-        uplinks: world.hooked.links.keys().copied().collect(),
+        uplinks: inputs.hooked.links.keys().copied().collect(),
         nodes: nodes.collect(),
         local_pods: sandboxes.flat_map(|sandbox| &sandbox.pod.addresses).copied().collect(),
         named: single.map(IpNet::addr).collect(),
@@ -34,7 +34,7 @@ pub fn learn(world: &World, routes: &Routes, plain_links: &BTreeSet<u32>) -> Vec
     .ranges()
 }
 
-struct Survey<'a> {
+struct RouteClassifier<'a> {
     routes: &'a Routes,
     plain_links: &'a BTreeSet<u32>,
     uplinks: BTreeSet<u32>,
@@ -44,14 +44,14 @@ struct Survey<'a> {
     named: BTreeSet<IpAddr>,
 }
 
-impl Survey<'_> {
+impl RouteClassifier<'_> {
     fn ranges(&self) -> Vec<IpNet> {
         let local: Vec<_> = self.local_pods.iter().filter_map(|pod| self.route_to(*pod)).collect();
-        // Such as `cilium_host` or `ovn0`, by which the other nodes' pods are reached too.
+        // The CNI's own links, such as `cilium_host` or `ovn0`, also lead to the other nodes' pods.
         let own_links = local.iter().filter(|(network, hop)| self.is_the_cnis(network, hop));
         let own_links: BTreeSet<_> = own_links.map(|(_, hop)| hop.link).collect();
         let is_a_pod_range = |((network, _), hop): &(&(IpNet, u32), &NextHop)| match hop.link {
-            // Calico's own blocks.
+            // Calico has a blackhole route for each of this node's blocks.
             0 => local.iter().any(|(block, _)| block == network),
             link => own_links.contains(&link) || self.leads_to_remote_pods(network, hop),
         };
@@ -66,7 +66,8 @@ impl Survey<'_> {
         })
     }
 
-    /// For the route that covers a local pod. Cilium's gateway is the node itself, in that range.
+    /// Whether a route that covers a local pod is the CNI's, and not one to a router. Cilium's
+    /// route has a gateway, but that is the node itself, inside the range.
     fn is_the_cnis(&self, network: &IpNet, hop: &NextHop) -> bool {
         let is_a_router = |gateway: IpAddr| {
             self.plain_links.contains(&hop.link)
@@ -106,7 +107,7 @@ mod tests {
             ((network.parse().unwrap(), 0), NextHop { link: *link, gateway: gateway.parse().ok() })
         };
         let ip = |text: &str| text.parse().unwrap();
-        let survey = Survey {
+        let classifier = RouteClassifier {
             routes: &of_the_cni.iter().chain(&OTHERS).map(route).collect(),
             plain_links: &[UPLINK, SECOND, VETH].into(),
             uplinks: [UPLINK].into(),
@@ -114,7 +115,7 @@ mod tests {
             local_pods: vec![ip("10.1.1.5")],
             named: ["10.1.1.5", "10.1.2.5", "192.0.2.12", "172.16.0.9"].map(ip).into(),
         };
-        let learned: Vec<_> = survey.ranges().iter().map(ToString::to_string).collect();
+        let learned: Vec<_> = classifier.ranges().iter().map(ToString::to_string).collect();
         assert_eq!(learned, of_the_cni.iter().map(|route| route.0).collect::<Vec<_>>());
     }
 

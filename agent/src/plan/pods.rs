@@ -9,26 +9,27 @@ use lodestone_ebpf::{Ip, LocalPod, PodLink, PrefixKey, SnatMode};
 use lodestone_netfilter::Policy;
 use lodestone_proto::agent::pod::Mode;
 
-use super::{Sandboxes, World};
+use super::{PlanInputs, Sandboxes};
 use crate::desired::{self, Destinations};
 
-/// Never routed off the link, whatever the cluster's networks are.
+/// These are never routed off the link, so no identity applies to them in any cluster.
 const LOCAL_NETWORKS: [&str; 5] =
     ["169.254.0.0/16", "224.0.0.0/4", "255.255.255.255/32", "fe80::/10", "ff00::/8"];
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Entries {
+pub struct PodEntries {
     /// Every pod's addresses. Only some of them need be in the maps.
     pub pods: BTreeMap<Ip, LocalPod>,
     pub links: BTreeMap<u32, PodLink>,
     pub lists: Lists,
 }
 
-/// By [`PodLink::destinations`].
+/// Destination lists, by [`PodLink::destinations`].
 pub type Lists = BTreeMap<u32, Arc<Destinations>>;
 
-impl Entries {
-    /// Has the identities with this list apply everywhere, and returns their pods' links.
+impl PodEntries {
+    /// Removes a list, so that its identities apply to every destination. Returns their pods'
+    /// links.
     pub fn drop_list(&mut self, name: u32) -> Vec<u32> {
         self.lists.remove(&name);
         let users = self.links.iter_mut().filter(|(link, pod)| pod.destinations(**link) == name);
@@ -39,7 +40,8 @@ impl Entries {
         users.map(widen).collect()
     }
 
-    /// A list is never changed under its number, so that a link moves to a new one in one write.
+    /// Returns the list's number. A changed list gets a new number, so that a link switches to it
+    /// in one atomic write.
     fn number(&mut self, list: &Arc<Destinations>, before: &Lists) -> u16 {
         let name = PodLink::list_name;
         let mut known = self.lists.range(name(1)..).chain(before.range(name(1)..));
@@ -59,7 +61,7 @@ fn everywhere(pod: &PodLink) -> PodLink {
 }
 
 pub fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, LocalPod> {
-    // If two have one address, the later link's is the live one.
+    // If two pods have the same address, the one with the newer link is the live one.
     let pods = sandboxes.iter().flat_map(|(link, sandbox)| {
         let pod = LocalPod::ordinary(*link, sandbox.routed_on);
         sandbox.pod.addresses.iter().map(move |ip| (Ip::from(*ip), pod))
@@ -67,12 +69,12 @@ pub fn ordinary(sandboxes: &Sandboxes) -> BTreeMap<Ip, LocalPod> {
     pods.collect()
 }
 
-/// With no word from the controller, what is there stays, for the links that still exist.
+/// The plan before the first snapshot: keep the existing entries whose links still exist.
 pub fn carried_over(
-    before: &Entries,
+    before: &PodEntries,
     sandboxes: &Sandboxes,
     exists: impl Fn(u32) -> bool,
-) -> Entries {
+) -> PodEntries {
     let mut entries = before.clone();
     entries.links.retain(|link, _| exists(*link));
     for (link, sandbox) in sandboxes {
@@ -90,18 +92,19 @@ pub fn carried_over(
     entries
 }
 
-/// `withheld` are links whose pods are no longer listed, but may only have been deleted by force
-/// and still be running. They stay blocked. `counters` gives a public address's index.
+/// `withheld` has the links of pods that the controller no longer lists. They stay blocked, as a
+/// pod that was deleted by force may still be running. `counters` gives the index of an address's
+/// counters.
 pub fn plan(
-    world: &World,
+    inputs: &PlanInputs,
     withheld: &BTreeMap<u32, PodLink>,
     written: &Lists,
     counters: impl Fn(&Ip) -> Option<u32>,
-) -> Entries {
-    let mut entries = Entries { pods: ordinary(world.sandboxes), ..Entries::default() };
+) -> PodEntries {
+    let mut entries = PodEntries { pods: ordinary(inputs.sandboxes), ..PodEntries::default() };
     entries.links.extend(withheld.iter().map(|(link, before)| (*link, everywhere(before))));
-    for (link, sandbox) in world.sandboxes {
-        let Some(pod) = world.desired.pods.get(&sandbox.pod.uid) else { continue };
+    for (link, sandbox) in inputs.sandboxes {
+        let Some(pod) = inputs.desired.pods.get(&sandbox.pod.uid) else { continue };
         let own = |v4| sandbox.pod.addresses.iter().find(|ip| ip.is_ipv4() == v4).copied();
         let list = pod.destinations.as_ref();
         let pod_link = PodLink {
@@ -117,31 +120,37 @@ pub fn plan(
     for (ip, entry) in
         entries.pods.iter_mut().filter(|(_, pod)| entries.links.contains_key(&pod.link))
     {
-        let uid = &world.sandboxes[&entry.link].pod.uid;
-        let exit = world.desired.pods.get(uid).and_then(|pod| exit(world, uid, pod, ip));
+        let uid = &inputs.sandboxes[&entry.link].pod.uid;
+        let found = inputs.desired.pods.get(uid).and_then(|pod| translation(inputs, uid, pod, ip));
         entry.snat = SnatMode::BLOCKED;
-        if let Some((exit, public, grant)) = exit
+        if let Some((snat, public, grant)) = found
             && let Some(counters) = counters(&public)
         {
-            *entry = LocalPod { snat: exit, counters, grant, leaves_as: public, ..*entry };
+            *entry = LocalPod { snat, counters, grant, leaves_as: public, ..*entry };
         }
     }
     entries
 }
 
-/// The address must agree that it is this pod's, or this node's to share.
-fn exit(world: &World, uid: &str, pod: &desired::Pod, own: &Ip) -> Option<(SnatMode, Ip, u32)> {
+/// The pod's SNAT mode, public address and port grant. Returns `None` unless the address's own
+/// entry agrees that it belongs to this pod, or has port blocks on this node.
+fn translation(
+    inputs: &PlanInputs,
+    uid: &str,
+    pod: &desired::IdentityPod,
+    own: &Ip,
+) -> Option<(SnatMode, Ip, u32)> {
     let public = *pod.leaves_as.iter().find(|public| public.is_v4() == own.is_v4())?;
-    let address = world.desired.addresses.get(&public)?;
+    let address = inputs.desired.addresses.get(&public)?;
     if pod.mode == Mode::OneToOne {
         address
             .pod
             .as_ref()
-            .filter(|whole| whole.uid == uid)
+            .filter(|owner| owner.uid == uid)
             .map(|_| (SnatMode::ONE_TO_ONE, public, 0))
     } else {
         address
-            .blocks_of(world.node)
+            .blocks_of(inputs.node)
             .first()
             .map(|first| (SnatMode::SHARED, public, (*first).into()))
     }
@@ -157,9 +166,9 @@ pub fn internal(
     IpNet::aggregate(&all.collect()).into_iter().collect()
 }
 
-/// What netfilter must do for the maps as they are.
+/// The netfilter policy that matches the entries in the maps.
 pub fn netfilter(
-    entries: &Entries,
+    entries: &PodEntries,
     internal: impl Iterator<Item = IpNet>,
     uplinks: BTreeSet<u32>,
 ) -> Policy {

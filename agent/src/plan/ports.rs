@@ -9,60 +9,62 @@ use lodestone_ebpf::{
 };
 use lodestone_failover::succession::is_lost;
 
-use super::World;
-use super::buckets::{self, Member, NodeId};
-use crate::desired::{Address, ServicePort};
+use super::buckets::{self, Member};
+use super::{NodeId, PlanInputs};
+use crate::desired::{DesiredAddress, ServicePort};
 
 #[derive(Default)]
-pub struct Entries {
+pub struct PortEntries {
     pub frontends: BTreeMap<FrontendKey, Frontend>,
-    pub search: BTreeMap<FrontendKey, ChainPage>,
+    pub chains: BTreeMap<FrontendKey, ChainPage>,
     pub ready: BTreeMap<FrontendKey, Endpoint>,
     pub listed: BTreeMap<Tuple, u8>,
     pub sources: BTreeMap<PrefixKey, u8>,
-    /// An endpoint is left out, as another pod has its address.
+    /// Whether an endpoint was left out because a different pod has its address.
     pub lacks_a_pod: bool,
 }
 
-/// What the maps hold now.
-pub struct Written<'a> {
+/// The entries that the maps hold at present.
+pub struct WrittenPorts<'a> {
     pub frontends: &'a BTreeMap<FrontendKey, Frontend>,
-    pub search: &'a BTreeMap<FrontendKey, ChainPage>,
+    pub chains: &'a BTreeMap<FrontendKey, ChainPage>,
     pub ready: &'a BTreeMap<FrontendKey, Endpoint>,
 }
 
-pub struct Planner<'a> {
-    pub world: &'a World<'a>,
-    pub written: Written<'a>,
+pub struct PortPlanner<'a> {
+    pub inputs: &'a PlanInputs<'a>,
+    pub written: WrittenPorts<'a>,
     /// The [`pod_digest`](lodestone_proto::pod_digest) of the pod that has each local address.
     pub owners: &'a BTreeMap<Ip, u64>,
     pub now: Tick,
 }
 
-/// The buckets of one set of nodes. Most ports of an address have the same.
+/// The buckets of one set of nodes, computed once because most ports of an address share them.
 struct Buckets {
     owners: Vec<NodeSlot>,
-    /// Empty if there is no other node to ask.
-    to_ask: Vec<[NodeSlot; 2]>,
-    lost_to_ask: [NodeSlot; 2],
+    /// The first and next node of each bucket's daisy chain. Empty if only one node has endpoints.
+    chain_hops: Vec<[NodeSlot; 2]>,
+    lost_chain_hops: [NodeSlot; 2],
 }
 
 impl Buckets {
-    fn new(members: &[Member], slots: &[NodeSlot], asker: NodeId) -> Self {
+    fn new(members: &[Member], slots: &[NodeSlot], this_node: NodeId) -> Self {
         let slot = |member: Option<usize>| member.map_or(NodeSlot::NONE, |index| slots[index]);
-        let to_ask = |bucket, lost| buckets::to_ask(members, bucket, asker, lost).map(slot);
+        let chain_hops =
+            |bucket, lost| buckets::chain_hops(members, bucket, this_node, lost).map(slot);
         let mut owners = Vec::from_iter(buckets::owners(members).into_iter().map(|at| slots[at]));
         owners.resize(owners.len().max(BUCKETS_PER_PAGE), NodeSlot::NONE);
-        // Also with no endpoint here: other nodes may hear of one before this one does.
-        let searched = if members.len() > 1 { owners.len() } else { 0 };
-        let lists = (0..searched).map(|bucket| to_ask(bucket, false)).collect();
-        Self { owners, to_ask: lists, lost_to_ask: to_ask(0, true) }
+        // A node with no endpoint needs chains too, as others may learn of its endpoint before it
+        // does.
+        let chained = if members.len() > 1 { owners.len() } else { 0 };
+        let lists = (0..chained).map(|bucket| chain_hops(bucket, false)).collect();
+        Self { owners, chain_hops: lists, lost_chain_hops: chain_hops(0, true) }
     }
 }
 
-impl Planner<'_> {
-    pub fn entries(&self, ip: Ip, address: &Address, counters: u32) -> Entries {
-        let (mut entries, mut known) = (Entries::default(), BTreeMap::new());
+impl PortPlanner<'_> {
+    pub fn entries(&self, ip: Ip, address: &DesiredAddress, counters: u32) -> PortEntries {
+        let (mut entries, mut known) = (PortEntries::default(), BTreeMap::new());
         for port in &address.ports {
             let key = FrontendKey::new(ip, port.port, port.protocol);
             self.add_port(&mut entries, key, port, &mut known);
@@ -73,7 +75,7 @@ impl Planner<'_> {
         if !address.grants.is_empty() {
             let mut page = Frontend::zeroed();
             for (node, blocks) in &address.grants {
-                let slot = self.world.slot_of(node).unwrap_or(NodeSlot::NONE);
+                let slot = self.inputs.slot_of(node).unwrap_or(NodeSlot::NONE);
                 blocks.iter().for_each(|block| page.owners[usize::from(*block)] = slot);
             }
             entries.frontends.insert(FrontendKey::of_blocks(ip), page);
@@ -83,7 +85,7 @@ impl Planner<'_> {
 
     fn add_port(
         &self,
-        entries: &mut Entries,
+        entries: &mut PortEntries,
         key: FrontendKey,
         port: &ServicePort,
         known: &mut BTreeMap<Vec<Member>, Buckets>,
@@ -91,7 +93,7 @@ impl Planner<'_> {
         // A pod may be listed twice while EndpointSlices are rebalanced.
         let mut by_node = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
         for backend in &port.backends {
-            let Some(slot) = self.world.slot_of(&backend.node) else { continue };
+            let Some(slot) = self.inputs.slot_of(&backend.node) else { continue };
             let owner =
                 self.owners.get(&backend.endpoint.ip).filter(|_| slot == NodeSlot::THIS_NODE);
             if backend.pod != 0 && owner.is_some_and(|owner| *owner != backend.pod) {
@@ -106,14 +108,15 @@ impl Planner<'_> {
         let members = by_node.iter().map(|((_, node), (_, ready))| Member {
             id: NodeId::of(node),
             ready: ready.len(),
-            lost: is_lost(self.world.incarnation_of(node)),
+            lost: is_lost(self.inputs.incarnation_of(node)),
         });
         let buckets = known.entry(members.collect()).or_insert_with_key(|members| {
-            Buckets::new(members, &slots, NodeId::of(self.world.node))
+            Buckets::new(members, &slots, NodeId::of(self.inputs.node))
         });
-        // A node that is only briefly lost keeps its connections, as no other takes them for its
-        // own. A new flow must not vanish in a search, though.
-        let ask_lost = port.protocol != Protocol::UDP && port.affinity_seconds == 0;
+        // The chain visits lost nodes too, so that a node that is only briefly lost keeps its
+        // connections. With UDP or affinity, new flows also travel the chain, and must not be sent
+        // to a dead node.
+        let visits_lost_nodes = port.protocol != Protocol::UDP && port.affinity_seconds == 0;
         let pages = buckets.owners.as_chunks::<BUCKETS_PER_PAGE>().0;
 
         let this_node = slots.iter().position(|slot| *slot == NodeSlot::THIS_NODE);
@@ -139,23 +142,23 @@ impl Planner<'_> {
                 owners: *owners,
             };
             let key = key.at(page as u32);
-            if let Some(to_ask) = buckets.to_ask.chunks(BUCKETS_PER_PAGE).nth(page) {
-                let mut page = self.search_page(key, &frontend, to_ask);
-                if ask_lost {
-                    let [first, next] = buckets.lost_to_ask;
+            if let Some(chain_hops) = buckets.chain_hops.chunks(BUCKETS_PER_PAGE).nth(page) {
+                let mut page = self.chain_page(key, &frontend, chain_hops);
+                if visits_lost_nodes {
+                    let [first, next] = buckets.lost_chain_hops;
                     page.lost = ChainHop::new(first, next, false);
                 }
-                entries.search.insert(key, page);
+                entries.chains.insert(key, page);
             }
             entries.frontends.insert(key, frontend);
         }
     }
 
-    fn search_page(
+    fn chain_page(
         &self,
         key: FrontendKey,
         frontend: &Frontend,
-        to_ask: &[[NodeSlot; 2]],
+        chain_hops: &[[NodeSlot; 2]],
     ) -> ChainPage {
         let first = self.written.frontends.get(&key.at(0));
         let rehashed = first.is_some_and(|first| {
@@ -163,7 +166,7 @@ impl Planner<'_> {
                 || (first.affinity_seconds == 0) != (frontend.affinity_seconds == 0)
         });
         let before = self.written.frontends.get(&key);
-        let pending = self.written.search.get(&key).filter(|page| self.now <= page.moved_until);
+        let pending = self.written.chains.get(&key).filter(|page| self.now <= page.moved_until);
 
         let mut moved_until = pending.map_or(Tick(0), |page| page.moved_until);
         let hops = std::array::from_fn(|index| {
@@ -174,14 +177,14 @@ impl Planner<'_> {
                 moved_until = self.now.after(Flow::UDP_IDLE_SECONDS.max(frontend.affinity_seconds));
             }
             let arrived = ours && pending.is_some_and(|page| page.hops[index].moved());
-            let [first, next] = to_ask[index];
+            let [first, next] = chain_hops[index];
             ChainHop::new(first, next, arrives || arrived)
         });
         ChainPage { moved_until, hops, lost: ChainHop::NOWHERE }
     }
 }
 
-/// Zero only for no endpoints.
+/// The hash is zero only if there are no endpoints.
 fn hash_of(endpoints: &BTreeSet<Endpoint>) -> u32 {
     let words = endpoints.iter().flat_map(|pod| [pod.ip.0[0], pod.ip.0[1], pod.port.0.into()]);
     (words.fold(1, mix) as u32).max(1) * u32::from(!endpoints.is_empty())

@@ -1,36 +1,29 @@
-//! Answering the runtime's hook.
+//! Answers the runtime's hook, which asks whether a new pod may start.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use lodestone_cni::{Answer, Attachment, Request, socket};
+use lodestone_cni::{Answer, Request, socket};
 use lodestone_proto::agent::classification::Verdict;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use super::Event;
+use super::events::{Admission, Event};
 use crate::controller::Classifier;
 use crate::programmer::PodState;
 
 const MAX_REQUEST_BYTES: u64 = 1 << 16;
-/// For what must come: the controller's entry for a pod that it says has an identity.
+/// How long to wait for the entry of a pod that the controller says has an identity.
 const LONG_WAIT: Duration = Duration::from_secs(10);
-/// For what may not: an address for a claim that is pending.
+/// How long to wait for something that may never come, such as the address of a pending claim.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
-
-/// A pod that waits to start.
-pub struct Admission {
-    pub pod: Attachment,
-    /// `None` until its link is hooked.
-    pub state: watch::Sender<Option<PodState>>,
-}
 
 pub fn listen(state_dir: &Path) -> Result<UnixListener> {
     let path = socket(state_dir);
-    crate::files::remove(&path)?;
+    crate::util::files::remove(&path)?;
     UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))
 }
 
@@ -73,8 +66,8 @@ async fn decide(
     guarded: bool,
     mut states: watch::Receiver<Option<PodState>>,
 ) -> Answer {
-    let mut reaches = async |limit, wanted: fn(&Option<PodState>) -> bool| {
-        timeout(limit, states.wait_for(wanted)).await.is_ok_and(|state| state.is_ok())
+    let mut reaches = async |limit, condition: fn(&Option<PodState>) -> bool| {
+        timeout(limit, states.wait_for(condition)).await.is_ok_and(|state| state.is_ok())
     };
     let (limit, refusal) = match verdict {
         Some(Verdict::HasIdentity) => {
@@ -87,7 +80,8 @@ async fn decide(
         ),
         Some(Verdict::Gone) if guarded => (SHORT_WAIT, "the API server has no such pod"),
         _ => {
-            // Its link is hooked only against forgery, which is no reason to keep it from starting.
+            // An ordinary pod's link is hooked only against forged sources, so it starts even if
+            // that fails.
             reaches(SHORT_WAIT, Option::is_some).await;
             return Ok(());
         }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use lodestone_cni::guard::{self, Selector};
 
-use crate::files;
+use crate::util::files;
 
 pub struct Guard {
     directory: PathBuf,
-    /// Whether the directory has been brought in line once.
+    /// Whether the directory has been fully written once since the agent started.
     is_written: bool,
 }
 
@@ -33,7 +33,7 @@ impl Guard {
         }
         changed.retain(|name| !name.contains(['/', '.']));
         for name in &changed {
-            // A file that is half written guards every pod.
+            // No atomic write is needed, as the hook takes a half-written file to guard every pod.
             match namespaces.get(name) {
                 Some(selectors) => {
                     fs::write(self.directory.join(name), serde_json::to_vec(selectors)?)?
@@ -41,7 +41,7 @@ impl Guard {
                 None => files::remove(&self.directory.join(name))?,
             }
         }
-        // So that a power cut does not lose a change. Off the loop, as a disk can be slow.
+        // Sync, so that a power cut loses no change. A disk can be slow, so the loop does not wait.
         if !changed.is_empty() {
             let paths: Vec<_> = changed.iter().map(|name| self.directory.join(name)).collect();
             let directory = self.directory.clone();

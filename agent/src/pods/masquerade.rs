@@ -8,11 +8,11 @@ use lodestone_netfilter::{Policy, conntrack};
 
 use crate::programmer::Programmer;
 
-/// The maps change before the rules do, and the programs drop what is masqueraded in between.
+/// How long after a change masqueraded packets are expected, as the maps change before the rules.
 const SETTLING: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Exemption {
+pub struct MasqueradeExemption {
     table: Table,
     policy: Policy,
     /// What the policy was made from: the revision of the maps, and the uplinks.
@@ -22,7 +22,7 @@ pub struct Exemption {
     pub failure: Option<String>,
 }
 
-impl Exemption {
+impl MasqueradeExemption {
     pub fn update(&mut self, programmer: &Programmer) {
         let made_from = Some((programmer.pods_revision(), programmer.uplinks()));
         // A node that has never had an identity needs no nftables.
@@ -62,7 +62,8 @@ impl Exemption {
         was_written && !self.table.is_written()
     }
 
-    /// Whether our rules have been in force for long enough that masquerade is not for lack of them.
+    /// Whether our rules have been in force long enough that a masqueraded packet shows a real
+    /// fault.
     pub fn is_settled(&self) -> bool {
         self.table.is_written() && self.changed.is_some_and(|then| then.elapsed() > SETTLING)
     }

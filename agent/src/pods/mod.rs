@@ -1,4 +1,4 @@
-//! This node's pods: which link is whose, and letting each start once that link is safe.
+//! This node's pods: which link belongs to which pod, and letting each start once its link is safe.
 //!
 //! ```text
 //! runtime ─▶ our hook ─▶ admission ─▶ controller: has it an identity?
@@ -6,106 +6,54 @@
 //! ```
 
 mod admission;
-mod calls;
+mod events;
 mod guard;
+mod hook_calls;
 mod install;
 mod masquerade;
+mod options;
 mod registry;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::path::Path;
 use std::time::{Instant, SystemTime};
 
-use anyhow::{Context, Result};
-use inotify::{Inotify, WatchMask};
-use lodestone_cni::{RESULTS_DIR, Settings};
+use anyhow::Result;
+use lodestone_cni::Settings;
 use lodestone_ebpf::DropReason;
 use lodestone_netfilter::table::Dropped;
 use lodestone_proto::agent::classification::Verdict;
 use tokio::sync::mpsc;
 
-use self::admission::Admission;
-use self::calls::{Calls, Evidence};
+pub use self::events::Event;
+use self::events::{Admission, watch_dirs};
 use self::guard::Guard;
-pub use self::install::DIRECTORIES;
-use self::install::{Directories, Installer};
-use self::masquerade::Exemption;
+use self::hook_calls::{Evidence, HookCalls};
+use self::install::Installer;
+use self::masquerade::MasqueradeExemption;
+pub use self::options::Options;
 use self::registry::Registry;
 use crate::controller::Classifier;
 use crate::datapath::{self, Hooks};
-use crate::faults::{Fault, Faults, Subject};
-use crate::files;
 use crate::host::Host;
-use crate::metrics::Status;
 use crate::plan::Sandboxes;
 use crate::programmer::{PodState, Programmer};
-
-#[derive(Clone, clap::Args)]
-#[group(id = "cni")]
-pub struct Options {
-    #[command(flatten)]
-    directories: Directories,
-    /// Where the runtime keeps each pod's CNI result.
-    #[arg(long, default_value = RESULTS_DIR)]
-    cni_results_dir: PathBuf,
-    /// Shared with the runtime's hook, so it must have the same path on the node.
-    #[arg(long, default_value = "/var/lib/lodestone")]
-    state_dir: PathBuf,
-}
-
-impl Options {
-    /// The pods that the container runtime has on record.
-    pub(crate) fn sandboxes(&self, host: &Host) -> Sandboxes {
-        let mut registry = Registry::new(self.cni_results_dir.clone());
-        registry.read_records(host);
-        registry.sandboxes(host, |_| false)
-    }
-
-    pub fn uninstall(&self) -> Result<()> {
-        self.directories.uninstall()?;
-        let state = [lodestone_cni::socket, lodestone_cni::guard::dir, lodestone_cni::called_dir];
-        state.into_iter().try_for_each(|path| files::remove(&path(&self.state_dir)))
-    }
-
-    /// Waits until no agent and no clean-up is at work on this node, and keeps it so until the
-    /// result is dropped. An agent that is still running would undo a clean-up.
-    pub fn take_turn(&self) -> Result<File> {
-        let dir = &self.state_dir;
-        files::create_private_dir(dir)?;
-        let turn = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-        if turn.try_lock().is_err() {
-            tracing::info!("waiting for another lodestone-agent on this node to stop");
-            turn.lock()?;
-        }
-        Ok(turn)
-    }
-}
-
-pub enum Event {
-    Starting(Admission),
-    /// The pod with this UID has lost its identity.
-    Released(String),
-    /// The runtime has written or removed a pod's record.
-    RecordsChanged,
-    /// Something has changed where our hook is installed.
-    InstallChanged,
-}
+use crate::status::Status;
+use crate::status::faults::{Fault, Faults, Subject};
 
 pub struct Pods {
     registry: Registry,
     guard: Guard,
     installer: Installer,
-    calls: Calls,
+    calls: HookCalls,
     evidence: Evidence,
-    exemption: Exemption,
+    exemption: MasqueradeExemption,
     classifier: Classifier,
     events: mpsc::Sender<Event>,
     starting: Vec<Admission>,
-    /// The links with our programs, and whether each has one for what enters the pod.
+    /// The pod links with our programs, and whether each also has the one for packets into the pod.
     hooked: BTreeMap<u32, bool>,
-    /// Whether each link has another's TC program, as of the last check.
+    /// Whether each link has a TC program that is not ours, as of the last check.
     other_programs: BTreeMap<u32, bool>,
     /// The withheld pods that the controller has been asked about.
     asked: BTreeSet<String>,
@@ -127,18 +75,19 @@ impl Pods {
         let settings = Settings { state_dir, maps_dir: datapath::maps_dir(pin_dir) };
         let mut installer = Installer::new(options.directories.clone(), settings);
         if options.directories.cni_conf_dir.is_some() {
-            watch(installer.watched(), || Event::InstallChanged, events.clone())?;
-            watch([&*options.cni_results_dir], || Event::RecordsChanged, events.clone())?;
+            watch_dirs(installer.watched(), || Event::InstallChanged, events.clone())?;
+            watch_dirs([&*options.cni_results_dir], || Event::RecordsChanged, events.clone())?;
         }
-        // Before the calls are counted, so that no pod is blamed for having started too early.
+        // Install the hook before `HookCalls` starts its clock, or an earlier pod would seem to
+        // have skipped it.
         installer.update(None, false);
         Ok(Self {
             registry: Registry::new(options.cni_results_dir.clone()),
             guard,
             installer,
-            calls: Calls::open(&options.state_dir)?,
+            calls: HookCalls::open(&options.state_dir)?,
             evidence: Evidence::default(),
-            exemption: Exemption::default(),
+            exemption: MasqueradeExemption::default(),
             classifier,
             events,
             starting: Vec::new(),
@@ -149,7 +98,7 @@ impl Pods {
         })
     }
 
-    pub fn take(&mut self, event: Event, host: &Host, programmer: &mut Programmer) {
+    pub fn on_event(&mut self, event: Event, host: &Host, programmer: &mut Programmer) {
         match event {
             Event::Starting(admission) => self.starting.push(admission),
             Event::Released(uid) => programmer.release(uid),
@@ -158,7 +107,7 @@ impl Pods {
         }
     }
 
-    /// Looks again at whatever may have been changed behind our back.
+    /// Rechecks whatever other programs may have changed, and records the faults that it finds.
     pub fn check(
         &mut self,
         host: &Host,
@@ -182,20 +131,20 @@ impl Pods {
 
         let now = Instant::now();
         if self.exemption.check() {
-            faults.saw(Subject::Identities, Fault::RulesRemoved, now);
+            faults.record(Subject::Identities, Fault::RulesRemoved, now);
         }
         for Dropped { pod, reason, packets } in self.exemption.take_dropped() {
             status.count_drops(reason, packets);
             // The rules drop as masqueraded only connections from before the pod had its identity.
-            let fault = self.blame(reason).filter(|fault| *fault != Fault::Masqueraded);
+            let fault = self.fault_for(reason).filter(|fault| *fault != Fault::Masqueraded);
             if let Some((link, fault)) = programmer.link_of_pod(pod).zip(fault) {
-                faults.saw(Subject::Pod(link), fault, now);
+                faults.record(Subject::Pod(link), fault, now);
             }
         }
     }
 
     /// The fault that a pod's dropped packet shows, if any.
-    pub fn blame(&self, reason: DropReason) -> Option<Fault> {
+    pub fn fault_for(&self, reason: DropReason) -> Option<Fault> {
         match reason {
             DropReason::UnhookedLink => Some(Fault::UnhookedLink),
             DropReason::Proxied => Some(Fault::Proxied),
@@ -222,7 +171,7 @@ impl Pods {
         self.network.clone()
     }
 
-    /// Before the maps are written.
+    /// Returns this node's pods. Call it before the maps are written.
     pub fn prepare(
         &mut self,
         host: &Host,
@@ -242,7 +191,8 @@ impl Pods {
         Ok(self.registry.sandboxes(host, has_other_programs))
     }
 
-    /// After the maps are written, so that no program acts on what an earlier pod left in them.
+    /// Hooks the pods' links and admits waiting pods. Call it after the maps are written, so that
+    /// no program acts on what an earlier pod left in them.
     pub fn finish(
         &mut self,
         sandboxes: &Sandboxes,
@@ -252,9 +202,9 @@ impl Pods {
         self.exemption.update(programmer);
         self.hooked.retain(|link, _| sandboxes.contains_key(link));
         for (link, sandbox) in sandboxes {
-            // A shortcut would skip the link's other programs, and with them the CNI's policy.
-            let has_shortcuts = programmer.has_fast_path() && !sandbox.has_other_programs;
-            let both_ways = has_shortcuts || programmer.is_gateway(*link, &sandbox.pod.uid);
+            // Offload would skip the link's other programs, and with them the CNI's policy.
+            let may_offload = programmer.has_fast_path() && !sandbox.has_other_programs;
+            let both_ways = may_offload || programmer.is_gateway(*link, &sandbox.pod.uid);
             if self.hooked.get(link) != Some(&both_ways) {
                 match hooks.attach_to_pod(*link, both_ways) {
                     Ok(()) => drop(self.hooked.insert(*link, both_ways)),
@@ -283,29 +233,10 @@ impl Pods {
                 (pod.clone(), self.classifier.clone(), self.events.clone());
             tokio::spawn(async move {
                 if classifier.classify(&pod).await == Some(Verdict::Ordinary) {
-                    // It fails only if the agent is stopping.
+                    // Sending fails only if the agent is stopping.
                     let _ = events.send(Event::Released(pod.uid)).await;
                 }
             });
         }
     }
-}
-
-/// Sends `event` whenever a file in one of `dirs` changes.
-fn watch<'a>(
-    dirs: impl IntoIterator<Item = &'a Path>,
-    event: fn() -> Event,
-    events: mpsc::Sender<Event>,
-) -> Result<()> {
-    let mut inotify = Inotify::init()?;
-    for dir in dirs {
-        let changes = WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE;
-        inotify.watches().add(dir, changes).with_context(|| dir.display().to_string())?;
-    }
-    thread::spawn(move || {
-        while inotify.read_events_blocking(&mut [0; 4096]).is_ok()
-            && events.blocking_send(event()).is_ok()
-        {}
-    });
-    Ok(())
 }

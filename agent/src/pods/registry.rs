@@ -1,5 +1,5 @@
-//! Which link is whose. The hook tells us of new pods. For those that started while no agent ran,
-//! or without the hook, the container runtime keeps a record of each one's network.
+//! Maps links to pods. The hook reports new pods. Those that started without the hook, or while no
+//! agent ran, are found in the container runtime's records.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -20,9 +20,9 @@ pub struct Recorded {
 
 pub struct Registry {
     results_dir: PathBuf,
-    /// By file name.
+    /// The runtime's records, by file name.
     records: BTreeMap<String, Recorded>,
-    /// By link, with when each got its network.
+    /// Each link's pod, and when that pod got its network.
     pods: BTreeMap<u32, (SystemTime, Attachment)>,
 }
 
@@ -41,13 +41,14 @@ impl Registry {
         let mut known = std::mem::take(&mut self.records);
         for file in fs::read_dir(&self.results_dir).into_iter().flatten().flatten() {
             let name = file.file_name().to_string_lossy().into_owned();
-            // One that is half written is read next time.
+            // A record that is half written is read next time.
             let read = || Record::is_of_a_pod_link(&name).then(|| read(&file))?;
             let record = known.remove(&name).or_else(read);
             self.records.extend(record.map(|record| (name, record)));
         }
         for Recorded { written, pod, .. } in self.records.values() {
-            // Calico gives each sandbox of a pod the same link name, and a crash leaves old records.
+            // Calico gives each sandbox of a pod the same link name, and a crash leaves old
+            // records.
             if let Some(link) = link_of(pod, host)
                 && self.pods.get(&link.index).is_none_or(|(then, _)| then < written)
             {

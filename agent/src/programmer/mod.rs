@@ -10,6 +10,7 @@
 mod addresses;
 mod nodes;
 mod pods;
+mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -20,31 +21,33 @@ use anyhow::Result;
 use lodestone_ebpf::{Ip, Mac, NodeSlot, Tick};
 use lodestone_proto::agent as wire;
 
-pub use self::addresses::Programmed;
 pub(crate) use self::pods::PodState;
+pub use self::records::Programmed;
+use self::records::{AddressRecords, PodRecords};
 use crate::datapath::{Fill, Tables};
-use crate::desired::{Address, Changes, Desired};
+use crate::desired::{Changes, Desired, DesiredAddress};
 use crate::host::{self, Host, Routes};
-use crate::plan::buckets::NodeId;
-use crate::plan::way_out::Segment;
+use crate::plan::NodeId;
+use crate::plan::egress_route::PublicSegment;
 use crate::plan::{Incarnations, Sandboxes, links};
 
-/// So many addresses take some milliseconds, which is as long as a takeover may be kept waiting.
+/// A batch of this size takes a few milliseconds, which is the longest that a takeover may wait.
 const ADDRESSES_AT_A_TIME: usize = 64;
 
-/// What the node itself knows.
+/// The state that comes from the node itself, and not from the controller.
 #[derive(Clone, Default, PartialEq)]
 pub struct LocalState {
     /// Only the links that have our programs.
     pub hooked: Host,
     pub with_xdp: BTreeSet<u32>,
-    /// The members of those that are bonds, and the bond of each.
+    /// Each member of a bond that has XDP, mapped to that bond.
     pub bonds: BTreeMap<u32, u32>,
     /// Every link that exists, and every address that the node has.
     pub links: BTreeSet<u32>,
     pub own_addresses: BTreeSet<IpAddr>,
     pub routes: Arc<Routes>,
-    /// The Ethernet links that are not overlays. Any other link that a route names is one.
+    /// The Ethernet links that are not overlays. Any other link that a route names counts as an
+    /// overlay.
     pub plain_links: BTreeSet<u32>,
     pub sandboxes: Sandboxes,
     pub incarnations: Incarnations,
@@ -64,20 +67,21 @@ pub struct Programmer {
     local: LocalState,
     slots: BTreeMap<NodeId, NodeSlot>,
     routers: BTreeMap<u32, Mac>,
-    addresses: addresses::Records,
-    /// Those by which peers were last chosen.
-    segments: BTreeSet<Segment>,
+    addresses: AddressRecords,
+    /// The public segments as they were when the paths to peers were last chosen.
+    segments: BTreeSet<PublicSegment>,
     peers_changed: bool,
-    pods: pods::Records,
+    pods: PodRecords,
     internal_is_stale: bool,
-    /// Why what all addresses need could not be written.
+    /// The error from writing state that all addresses share, if that has failed.
     failure: Option<String>,
 }
 
-/// A macro, so that the tables can be written while the view is borrowed.
-macro_rules! world {
+/// Borrows the plans' inputs field by field. A method would borrow the tables too, and block
+/// writes.
+macro_rules! plan_inputs {
     ($self:ident) => {
-        $crate::plan::World {
+        $crate::plan::PlanInputs {
             node: &$self.node,
             desired: &$self.desired,
             hooked: &$self.local.hooked,
@@ -88,7 +92,7 @@ macro_rules! world {
         }
     };
 }
-use world;
+use plan_inputs;
 
 impl Programmer {
     pub fn new(node: String, tables: Tables) -> Self {
@@ -101,10 +105,10 @@ impl Programmer {
             local: LocalState::default(),
             slots: BTreeMap::new(),
             routers: BTreeMap::new(),
-            addresses: addresses::Records::default(),
+            addresses: AddressRecords::default(),
             segments: BTreeSet::new(),
             peers_changed: false,
-            pods: pods::Records::default(),
+            pods: PodRecords::default(),
             failure: None,
             internal_is_stale: true,
         }
@@ -114,7 +118,7 @@ impl Programmer {
         self.synced
     }
 
-    /// Whether all that was accepted is in the maps.
+    /// Whether every accepted update is in the maps.
     pub fn is_idle(&self) -> bool {
         self.pending.addresses.is_empty() && self.segments.iter().eq(self.addresses.segments.keys())
     }
@@ -136,8 +140,8 @@ impl Programmer {
         &self.desired
     }
 
-    /// Those on which addresses are attracted.
-    pub(crate) fn segments(&self) -> &BTreeSet<Segment> {
+    /// The segments on which addresses are attracted.
+    pub(crate) fn segments(&self) -> &BTreeSet<PublicSegment> {
         &self.segments
     }
 
@@ -155,12 +159,12 @@ impl Programmer {
         mem::take(&mut self.pending.guarded_namespaces)
     }
 
-    /// Whether the nodes, or the ways to them, have changed since this was last asked.
+    /// Whether the nodes, or the paths to them, have changed since the last call.
     pub(crate) fn take_peers_changed(&mut self) -> bool {
         mem::take(&mut self.peers_changed)
     }
 
-    /// Whether a link should be hooked for an address: a changed one, or with `all`, any.
+    /// Whether a changed address needs this link hooked. With `all`, every address is considered.
     pub(crate) fn needs(&self, link: &host::HostLink, all: bool) -> bool {
         let needs = |ip: &Ip| {
             let address = self.desired.addresses.get(ip);
@@ -173,13 +177,13 @@ impl Programmer {
         }
     }
 
-    /// What could not be written for the node as a whole, and for the pod on each link.
+    /// The write errors: `None` for the node as a whole, or the link of the pod concerned.
     pub fn failures(&self) -> impl Iterator<Item = (Option<u32>, &String)> {
         let of_pods = self.pods.failures.iter().map(|(link, why)| (Some(*link), why));
         self.failure.iter().map(|why| (None, why)).chain(of_pods)
     }
 
-    /// Has all that has failed written again.
+    /// Queues everything that has failed to be written again.
     pub fn retry(&mut self) {
         self.pending.addresses.extend(self.addresses.problems.keys());
         self.pods.retry();
@@ -243,7 +247,7 @@ impl Programmer {
         }
         self.attempt(Self::write_node);
         if self.pending.addresses.is_empty() {
-            // Only now does no bucket name a node that has left.
+            // A removed node keeps its slot until here, when no bucket refers to it any more.
             let left: Vec<_> =
                 self.tables.peers.ids().filter(|id| !self.slots.contains_key(id)).collect();
             self.attempt(|this| left.into_iter().try_for_each(|id| this.tables.peers.remove(id)));
@@ -259,7 +263,7 @@ impl Programmer {
         if before.hooked.links != self.local.hooked.links {
             self.pending.addresses.extend(addresses.map(|(ip, _)| ip));
         } else if !changed_nodes.is_empty() {
-            let is_affected = |address: &Address| {
+            let is_affected = |address: &DesiredAddress| {
                 let holder = address.l2.iter().map(|l2| &l2.holder);
                 address.serving_nodes().chain(holder).any(|node| changed_nodes.contains(node))
             };
@@ -270,7 +274,7 @@ impl Programmer {
         let policies = mem::take(&mut self.pending.route_policies);
         if !policies.is_empty() {
             self.peers_changed = true;
-            let follows = |address: &Address| {
+            let follows = |address: &DesiredAddress| {
                 address.routed.as_ref().is_some_and(|r| policies.contains(&r.policy))
             };
             self.pending.addresses.extend(
@@ -278,7 +282,7 @@ impl Programmer {
             );
         }
         if !changed_nodes.is_empty() {
-            self.pending.addresses.extend(&self.addresses.detoured);
+            self.pending.addresses.extend(&self.addresses.with_egress_route);
         }
         if before.sandboxes != self.local.sandboxes {
             self.pending.addresses.extend(&self.addresses.tied_to_pods);

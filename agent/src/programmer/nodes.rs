@@ -1,4 +1,4 @@
-//! Writing what the programs know of this node, and the ways to the others.
+//! Writes what the programs know of this node, and the paths to the other nodes.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,13 @@ use anyhow::Result;
 use lodestone_ebpf::{Ip, NodeSlot, Peer, Uplink, tunnel};
 
 use super::Programmer;
-use crate::plan::buckets::NodeId;
+use crate::plan::NodeId;
 use crate::plan::links;
 
 impl Programmer {
     pub(super) fn write_node(&mut self) -> Result<()> {
         let links = self.local.hooked.links.iter().map(|(index, link)| {
-            let has_no_route = link.gateways.is_empty() && link.side_gateways.is_empty();
+            let has_no_route = link.all_gateways().next().is_none();
             let seeks_router =
                 (has_no_route && self.segments.iter().any(|one| one.link == *index)).into();
             (
@@ -28,22 +28,24 @@ impl Programmer {
         let first = links.first_key_value().map(|(index, link)| (*index, *link));
         self.tables.peers.links.replace_all(links)?;
         self.tables.peers.put_bonds(&self.local.bonds)?;
-        let (detoured, is_settled) =
-            (!self.addresses.detoured.is_empty(), self.synced && self.is_idle());
+        let (has_egress_routes, is_settled) =
+            (!self.addresses.with_egress_route.is_empty(), self.synced && self.is_idle());
         self.tables.peers.update_this_node(|this| {
             (this.first_link_index, this.first_link) = first.unwrap_or_default();
             this.isolated = self.local.isolated.into();
-            // Until then, addresses that an earlier agent wrote may have one.
-            if detoured || is_settled {
-                this.has_egress_routes = detoured.into();
+            // The flag is cleared only once all is written, as an earlier agent's entries may need
+            // it.
+            if has_egress_routes || is_settled {
+                this.has_egress_routes = has_egress_routes.into();
             }
             if is_settled {
-                this.has_fast_path = (!self.addresses.fast.is_empty()).into();
+                this.has_fast_path = (!self.addresses.with_fast_path.is_empty()).into();
             }
         })
     }
 
-    /// Answering probes says that this node can serve, so it waits for the first snapshot's maps.
+    /// Lets the programs answer probes. An answer tells peers that this node can serve, so call it
+    /// only once the first snapshot is in the maps.
     pub(super) fn answer_probes(&mut self) -> Result<()> {
         let (Some(key), id) = (self.desired.probe_key, NodeId::of(&self.node)) else {
             return Ok(());
@@ -55,7 +57,7 @@ impl Programmer {
 
     pub(super) fn write_peers(&mut self) -> Result<()> {
         let hooked = &self.local.hooked;
-        let own = self.desired.nodes.get(&self.node).map_or(&[][..], |this| &this.addresses);
+        let own = self.desired.internal_ips(&self.node);
         let (mut macs, mut ips) = (BTreeMap::from([(tunnel::mac(), 1)]), BTreeMap::new());
         let (mut routers, mut tunnels) = (BTreeMap::new(), false);
         let public = self.segments.iter().map(|segment| segment.link).collect();
@@ -67,7 +69,7 @@ impl Programmer {
                 continue;
             }
             let addresses = links::tunnel_addresses(own, &node.addresses);
-            let peer = Peer { addresses, ..links::way_to(hooked, id, &node.host, &public) };
+            let peer = Peer { addresses, ..links::best_path_to(hooked, id, &node.host, &public) };
             self.slots.insert(id, self.tables.peers.put(peer)?);
             tunnels |= peer.link == 0;
             ips.extend(addresses.into_iter().filter(|ip| !ip.is_unset()).map(|ip| (ip, 1)));

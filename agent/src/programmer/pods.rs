@@ -1,4 +1,4 @@
-//! Writing this node's pods.
+//! Writes this node's pods to the maps.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -11,57 +11,37 @@ use lodestone_ebpf::{Ip, PodLink, SnatMode};
 use lodestone_netfilter::Policy;
 use lodestone_proto::pod_digest;
 
-use super::{Programmer, world};
-use crate::desired::Address;
+use super::{Programmer, plan_inputs};
+use crate::desired::DesiredAddress;
 use crate::plan::{pod_ranges, pods};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PodState {
     Ordinary,
-    /// It cannot leave as anyone else, but not yet as itself either.
+    /// The pod has an identity that is not usable yet, so its packets are dropped.
     Blocked,
     Served,
-}
-
-#[derive(Default)]
-pub(super) struct Records {
-    /// The [`pod_digest`] of the pod that has each local address.
-    pub owners: BTreeMap<Ip, u64>,
-    /// By link.
-    pub failures: BTreeMap<u32, String>,
-    /// What was last to be written.
-    planned: Option<pods::Entries>,
-    /// Pods that are known to have lost their identity.
-    released: BTreeSet<String>,
-    internal_networks: BTreeSet<IpNet>,
-    /// The CNI's ranges that have had a pod of this node.
-    ranges: BTreeSet<IpNet>,
-}
-
-impl Records {
-    pub fn retry(&mut self) {
-        self.planned.take_if(|_| !self.failures.is_empty());
-    }
 }
 
 impl Programmer {
     pub(crate) fn pod_state(&self, link: u32) -> PodState {
         let entries = self.tables.pods();
-        let is_announced =
-            |public: &Ip| self.desired.addresses.get(public).is_some_and(Address::is_announced);
-        let exits = || {
+        let is_announced = |public: &Ip| {
+            self.desired.addresses.get(public).is_some_and(DesiredAddress::is_announced)
+        };
+        let translated = || {
             entries.pods.values().filter(|pod| pod.link == link && pod.snat != SnatMode::BLOCKED)
         };
         if !entries.links.contains_key(&link) {
             PodState::Ordinary
-        } else if exits().count() > 0 && exits().all(|pod| is_announced(&pod.leaves_as)) {
+        } else if translated().count() > 0 && translated().all(|pod| is_announced(&pod.leaves_as)) {
             PodState::Served
         } else {
             PodState::Blocked
         }
     }
 
-    /// The links of gateways, by the maps and by what is about to be written to them.
+    /// Whether the pod is a gateway, either in the maps or in what is about to be written to them.
     pub(crate) fn is_gateway(&self, link: u32, uid: &str) -> bool {
         use lodestone_proto::agent::pod::Mode;
         self.tables.pods().links.get(&link).is_some_and(|pod| pod.is_gateway != 0)
@@ -78,7 +58,7 @@ impl Programmer {
         links.keys().filter_map(|link| Some(&self.local.sandboxes.get(link)?.pod)).collect()
     }
 
-    /// The controller has confirmed that the pod exists, with no identity.
+    /// Unblocks a withheld pod, once the controller has confirmed that it exists with no identity.
     pub fn release(&mut self, uid: String) {
         self.pods.released.insert(uid);
     }
@@ -148,7 +128,7 @@ impl Programmer {
         self.pending.pods.clear();
         let (withheld, written) = (self.withheld_links(), &self.tables.pods().lists);
         let entries =
-            pods::plan(&world!(self), &withheld, written, |ip| self.tables.counters_of(ip));
+            pods::plan(&plan_inputs!(self), &withheld, written, |ip| self.tables.counters_of(ip));
         self.pods.released.clear();
         self.put_pods(entries)
     }
@@ -162,13 +142,15 @@ impl Programmer {
         if !mem::take(&mut self.internal_is_stale) {
             return Ok(());
         }
-        let learned = pod_ranges::learn(&world!(self), &self.local.routes, &self.local.plain_links);
+        let learned =
+            pod_ranges::learn(&plan_inputs!(self), &self.local.routes, &self.local.plain_links);
         let has_a_pod = |range: &&IpNet| {
             let mut pods = self.local.sandboxes.values().flat_map(|one| &one.pod.addresses);
             self.pods.ranges.contains(range) || pods.any(|ip| range.contains(ip))
         };
         self.pods.ranges = learned.iter().filter(has_a_pod).copied().collect();
-        // The CNI takes a pod's packets for these before they could reach an uplink.
+        // Delegated addresses are internal, as the CNI takes packets for them before any uplink
+        // does.
         let delegated = self.addresses.delegated.iter().map(|ip| IpAddr::from(*ip).into());
         let cluster =
             self.desired.internal_networks.keys().copied().chain(learned).chain(delegated);
@@ -180,7 +162,7 @@ impl Programmer {
         Ok(())
     }
 
-    fn put_pods(&mut self, entries: pods::Entries) -> Result<()> {
+    fn put_pods(&mut self, entries: pods::PodEntries) -> Result<()> {
         let mut gateways = entries.links.values().filter(|pod| pod.is_gateway != 0);
         let has_gateway = gateways.any(|pod| pod.has_other_programs != 0);
         self.tables.peers.update_this_node(|this| {

@@ -4,23 +4,24 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use super::sockets::Ends;
+use super::sockets::SessionEnds;
+use crate::host::neighbour::{ALL_NODES, SOURCE_MAC_OPTION};
 
-const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
 
 const SOLICITATION: [u8; 8] = [133, 0, 0, 0, 0, 0, 0, 0];
-/// With no lifetime, so no one takes the node for a default router. Its low preference then means
-/// nothing, and serves to tell other nodes from the router.
+/// Our advertisement has a router lifetime of zero, so that nobody uses the node as a default
+/// router. Its low preference has no effect then, and marks it as a node's and not the router's.
 const ADVERTISEMENT: [u8; 16] = [134, 0, 0, 0, 0, 0x18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-/// The option with a sender's MAC, from which FRR makes its next hop for IPv4 routes.
-const SOURCE_MAC: [u8; 2] = [1, 1];
 
-/// Waits for as long as no router answers.
+/// Waits, with no time limit, for a router to advertise itself.
 pub async fn router_on(link: u32, mac: [u8; 6]) -> io::Result<IpAddr> {
     let everyone = IpAddr::V6(ALL_NODES);
-    let socket = Ends { local: everyone, remote: everyone, link: Some(link) }.icmpv6()?;
-    socket.send_to(&[&ADVERTISEMENT[..], &SOURCE_MAC, &mac].concat(), (ALL_NODES, 0)).await?;
+    let socket = SessionEnds { local: everyone, remote: everyone, link: Some(link) }.icmpv6()?;
+    // FRR takes the MAC for its IPv4 routes' next hop from this option.
+    socket
+        .send_to(&[&ADVERTISEMENT[..], &SOURCE_MAC_OPTION, &mac].concat(), (ALL_NODES, 0))
+        .await?;
     socket.send_to(&SOLICITATION, (ALL_ROUTERS, 0)).await?;
     loop {
         let mut message = [0; ADVERTISEMENT.len()];

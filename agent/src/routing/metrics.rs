@@ -4,24 +4,25 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use lodestone_proto::agent::Session;
+use lodestone_proto::reasons::BfdState;
 use lodestone_telemetry::metrics::{Series, encode_family};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType::{Counter, Gauge};
 
-use super::lock;
-use super::speaker::Shared;
+use super::peer_state::PeerState;
+use crate::util::lock;
 
 #[derive(Clone, Default)]
-pub struct Sessions(Arc<Mutex<Vec<Arc<Shared>>>>);
+pub struct SessionMetrics(Arc<Mutex<Vec<Arc<PeerState>>>>);
 
-impl Sessions {
-    pub(super) fn set(&self, peers: Vec<Arc<Shared>>) {
+impl SessionMetrics {
+    pub(super) fn set(&self, peers: Vec<Arc<PeerState>>) {
         *lock(&self.0) = peers;
     }
 }
 
-impl Collector for Sessions {
+impl Collector for SessionMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let sessions: Vec<_> = lock(&self.0).iter().map(|peer| peer.report().0).collect();
         let each = |value: fn(&Session) -> Option<u64>| -> Vec<Series> {
@@ -33,7 +34,7 @@ impl Collector for Sessions {
             errors.map(|s| (vec![("peer", s.peer.clone()), ("reason", s.reason.clone())], 1));
         let up = each(|s| Some((s.established_at != 0).into()));
         let since = each(|s| Some(s.established_at).filter(|time| *time != 0));
-        let bfd = each(|s| (!s.bfd.is_empty()).then(|| (s.bfd == "Up").into()));
+        let bfd = each(|s| (!s.bfd.is_empty()).then(|| (s.bfd == BfdState::Up.as_str()).into()));
         let families = [
             ("bgp_up", Gauge, "Whether the session is established", up),
             ("bgp_established_timestamp_seconds", Gauge, "When it was established", since),
@@ -51,8 +52,8 @@ impl Collector for Sessions {
     }
 }
 
-impl fmt::Debug for Sessions {
+impl fmt::Debug for SessionMetrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sessions").finish_non_exhaustive()
+        f.debug_struct("SessionMetrics").finish_non_exhaustive()
     }
 }

@@ -1,29 +1,31 @@
 //! Attracting addresses over BGP.
 //!
 //! ```text
-//! update ─▶ wanted ─▶ each peer's RIB ─▶ speaker ◀─▶ tcp, discovery ◀─▶ router
-//! host ───▶ plan ──────────────────────▶    └─ detector ◀─▶ BFD ◀──────────┤
-//!                                                 └─ keeper ─▶ eBPF ◀──────┘
+//! update ─▶ desired_routes ─▶ peer_state (RIB) ─▶ speaker ◀─▶ TCP ◀─────────▶ router
+//! host ───▶ plan ───────────────────────────────▶    ├─ discovery ◀─▶ NDP ◀─────┤
+//!                                                    └─ bfd ◀─▶ UDP ◀───────────┤
+//!                                                        └─ bfd_offload ─▶ eBPF ┘
 //! ```
 //!
-//! `wanted`, `peer` and `plan` do no I/O. Each peer has its own tasks, on a thread that the
-//! agent's loop cannot hold up. When the agent exits, its connections just close: graceful restart
-//! keeps the routes, and the keeper keeps BFD up.
+//! `desired_routes`, `peer` and `plan` do no I/O. Each peer has its own tasks, on a thread that the
+//! agent's loop cannot block. When the agent exits, its connections just close: graceful restart
+//! keeps the routes, and the BFD offload keeps BFD up.
 
-mod detector;
+mod bfd;
+mod bfd_offload;
+mod desired_routes;
 mod discovery;
-mod keeper;
 mod metrics;
 mod peer;
+mod peer_state;
 mod plan;
+mod session_error;
 mod sockets;
 mod speaker;
-mod trouble;
-mod wanted;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -31,55 +33,55 @@ use lodestone_proto::agent as wire;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, watch};
 
-pub use self::keeper::BfdOffload;
-pub use self::metrics::Sessions;
-use self::plan::Plan;
-use self::speaker::{Order, Shared, Speaker};
-use self::wanted::Wanted;
+pub use self::bfd_offload::BfdOffload;
+use self::desired_routes::DesiredRoutes;
+pub use self::metrics::SessionMetrics;
+use self::peer_state::PeerState;
+use self::plan::{PeerPlan, PlanOrError};
+use self::speaker::Speaker;
 use crate::host::{Host, HostLink};
 
-/// How long after the first snapshot an earlier agent's BFD sessions wait to be carried on.
+/// How long after the first snapshot an earlier agent's BFD sessions are kept for a peer to resume.
 const ADOPTION_TIME: Duration = Duration::from_secs(30);
 
 pub struct Routing {
-    wanted: Wanted,
-    keeper: Arc<BfdOffload>,
-    peers: BTreeMap<String, Handle>,
-    sessions: Sessions,
+    desired: DesiredRoutes,
+    offload: Arc<BfdOffload>,
+    peers: BTreeMap<String, PeerHandle>,
+    sessions: SessionMetrics,
     changed: Arc<Notify>,
     is_started: bool,
-    /// Absent only while being dropped.
+    /// `None` only while this is being dropped.
     runtime: Option<Runtime>,
 }
 
-/// Dropping it ends the session, and the router drops its routes.
-struct Handle {
-    orders: watch::Sender<Order>,
-    shared: Arc<Shared>,
+/// The loop's handle to a peer's task. Dropping it ends the session, and so withdraws the routes.
+struct PeerHandle {
+    plans: watch::Sender<PlanOrError>,
+    shared: Arc<PeerState>,
     /// The last revision of which the router has been sent every route.
     revision: u64,
 }
 
 impl Routing {
-    pub fn new(node: &str, keeper: BfdOffload) -> Result<Self> {
+    pub fn new(node: &str, offload: BfdOffload) -> Result<Self> {
         let mut runtime = Builder::new_multi_thread();
         Ok(Self {
-            wanted: Wanted::new(node),
-            keeper: Arc::new(keeper),
+            desired: DesiredRoutes::new(node),
+            offload: Arc::new(offload),
             peers: BTreeMap::new(),
-            sessions: Sessions::default(),
+            sessions: SessionMetrics::default(),
             changed: Arc::default(),
             is_started: false,
             runtime: Some(runtime.worker_threads(1).thread_name("routing").enable_all().build()?),
         })
     }
 
-    /// For metrics.
-    pub fn sessions(&self) -> Sessions {
+    pub fn sessions(&self) -> SessionMetrics {
         self.sessions.clone()
     }
 
-    /// Returns when [`Self::report`] may have more to say.
+    /// Completes when [`Self::report`] may have changed.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
@@ -89,45 +91,47 @@ impl Routing {
             // A new leader counts revisions afresh.
             self.peers.values_mut().for_each(|handle| handle.revision = 0);
         }
-        self.wanted.apply(update);
+        self.desired.apply(update);
     }
 
-    /// The maps' entry for this address has changed.
+    /// Call this when an address's map entry has changed, as only a programmed address is
+    /// announced.
     pub fn review(&mut self, ip: IpAddr) {
-        self.wanted.review(ip);
+        self.desired.review(ip);
     }
 
     /// Whether a router will send traffic to this link.
     pub fn needs(&self, link: &HostLink) -> bool {
-        self.wanted.peers().values().any(|peer| peer.is_on(link))
+        self.desired.peers().values().any(|peer| peer.is_on(link))
     }
 
-    /// Call it only when all that was accepted is in the maps. No session starts before that, so a
-    /// router hears End-of-RIB only after every route. `hooked` is the links that have the datapath.
+    /// Starts, updates and stops the peers' tasks. Call it only when every accepted update is in
+    /// the maps, so that a router gets End-of-RIB only after every route. `hooked` has the links
+    /// with the datapath.
     pub fn reconcile(&mut self, hooked: &Host, is_programmed: impl Fn(IpAddr) -> bool) {
-        let Some(runtime) = self.runtime.as_ref().filter(|_| self.wanted.is_synced()) else {
+        let Some(runtime) = self.runtime.as_ref().filter(|_| self.desired.is_synced()) else {
             return;
         };
         if !std::mem::replace(&mut self.is_started, true) {
-            let keeper = self.keeper.clone();
+            let offload = self.offload.clone();
             runtime.spawn(async move {
                 tokio::time::sleep(ADOPTION_TIME).await;
-                keeper.drop_inherited();
+                offload.drop_inherited();
             });
         }
-        let changes = self.wanted.take_changes(is_programmed);
-        self.peers.retain(|name, _| self.wanted.peers().contains_key(name));
-        for (name, order) in Plan::for_all(&self.wanted, hooked) {
+        let changes = self.desired.take_changes(is_programmed);
+        self.peers.retain(|name, _| self.desired.peers().contains_key(name));
+        for (name, planned) in PeerPlan::for_all(&self.desired, hooked) {
             let mut starting = None;
             let handle = self.peers.entry(name.clone()).or_insert_with(|| {
-                let shared = Arc::new(Shared::new(name, self.changed.clone()));
-                let (orders, receiver) = watch::channel(order.clone());
-                starting = Some(Speaker::new(shared.clone(), receiver, self.keeper.clone()));
-                Handle { orders, shared, revision: 0 }
+                let shared = Arc::new(PeerState::new(name, self.changed.clone()));
+                let (plans, receiver) = watch::channel(planned.clone());
+                starting = Some(Speaker::new(shared.clone(), receiver, self.offload.clone()));
+                PeerHandle { plans, shared, revision: 0 }
             });
-            handle.shared.set_routes(changes.iter().map(|p| (*p, self.wanted.route(p, name))));
-            if *handle.orders.borrow() != order {
-                drop(handle.orders.send_replace(order));
+            handle.shared.set_routes(changes.iter().map(|p| (*p, self.desired.route(p, name))));
+            if *handle.plans.borrow() != planned {
+                drop(handle.plans.send_replace(planned));
             }
             starting.map(|speaker| runtime.spawn(speaker.run()));
         }
@@ -136,7 +140,7 @@ impl Routing {
 
     /// `revision` is that of the last update that was accepted and reconciled.
     pub fn report(&mut self, revision: u64) -> Vec<wire::Session> {
-        let report = |handle: &mut Handle| {
+        let report = |handle: &mut PeerHandle| {
             let (session, is_current) = handle.shared.report();
             if is_current {
                 handle.revision = revision;
@@ -150,14 +154,10 @@ impl Routing {
 }
 
 impl Drop for Routing {
-    /// Stops the tasks before their handles go, which they would take for an order to withdraw.
+    /// Stops the tasks before their handles are dropped, which would make them withdraw the routes.
     fn drop(&mut self) {
         let runtime = self.runtime.take();
-        // On a thread of its own, because a runtime cannot be waited for from inside another.
+        // A runtime cannot be dropped from inside another, so a separate thread does it.
         std::thread::scope(|scope| drop(scope.spawn(|| drop(runtime))));
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,14 +11,14 @@ use lodestone_proto::agent as wire;
 use crate::host::HostLink;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Peer {
+pub struct PeerConfig {
     pub local_asn: u32,
     pub peer_asn: u32,
-    /// `None`: whichever router advertises itself on the interface.
+    /// With `None`, the peer is whichever router advertises itself on the interface.
     pub address: Option<IpAddr>,
     pub interface: Option<String>,
     pub port: u16,
-    /// The node's address within it is the source.
+    /// The session's source is the node's address within this network.
     pub source: Option<IpNet>,
     pub multihop: bool,
     pub hold_seconds: u16,
@@ -27,7 +27,7 @@ pub struct Peer {
     pub bfd: Option<bfd::Config>,
 }
 
-impl Peer {
+impl PeerConfig {
     pub fn parse(peer: &wire::Peer) -> Result<Self> {
         ensure!(!peer.is_faulty, "its status says what is wrong");
         ensure!(!peer.address.is_empty() || !peer.interface.is_empty(), "it is nowhere");

@@ -4,48 +4,54 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use lodestone_bgp::{Config, NextHops};
+use lodestone_proto::reasons::SessionReason;
 
-use super::peer::Peer;
-use super::speaker::Order;
-use super::trouble::Trouble;
-use super::wanted::Wanted;
-use crate::NodeId;
+use super::desired_routes::DesiredRoutes;
+use super::peer::PeerConfig;
+use super::session_error::SessionError;
 use crate::host::{Host, HostLink};
+use crate::plan::NodeId;
+
+/// How to reach a peer, or why this node cannot.
+pub type PlanOrError = Result<PeerPlan, SessionError>;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Plan {
-    pub peer: Peer,
-    /// `None` for a peer beyond a router.
+pub struct PeerPlan {
+    pub peer: PeerConfig,
+    /// The link to the peer, or `None` for a peer beyond a router.
     pub link: Option<u32>,
-    /// That link's.
+    /// The MAC of `link`.
     pub mac: [u8; 6],
-    /// `None` leaves it to the kernel.
+    /// The source address, or `None` to let the kernel choose.
     pub source: Option<IpAddr>,
     router_id: Ipv4Addr,
-    /// For the family that the connection is not of.
+    /// Next hops for the families other than the connection's own.
     next_hops: NextHops,
 }
 
-impl Plan {
-    pub fn for_all<'a>(wanted: &'a Wanted, hooked: &Host) -> Vec<(&'a String, Order)> {
+impl PeerPlan {
+    pub fn for_all<'a>(
+        desired: &'a DesiredRoutes,
+        hooked: &Host,
+    ) -> Vec<(&'a String, PlanOrError)> {
         let mut owners = BTreeMap::new();
-        let plan = |(name, peer): (&'a String, &'a Peer)| {
+        let plan = |(name, peer): (&'a String, &'a PeerConfig)| {
             // A router would take the second connection for a restart of the first, for ever.
             let owner = *owners.entry((peer.address, &peer.interface, peer.source)).or_insert(name);
             if owner != name {
                 let message = format!("{owner} names the same router for this node: delete one");
-                return (name, Err(Trouble::new("Duplicate", message)));
+                return (name, Err(SessionError::new(SessionReason::Duplicate, message)));
             }
-            (name, Self::new(peer, wanted.node(), wanted.node_addresses(), hooked))
+            (name, Self::new(peer, desired.node(), desired.node_addresses(), hooked))
         };
-        wanted.peers().iter().map(plan).collect()
+        desired.peers().iter().map(plan).collect()
     }
 
-    fn new(peer: &Peer, node: &str, internal: &[IpAddr], hooked: &Host) -> Order {
-        let links = || hooked.links.values().filter(|link| link.is_usable());
+    fn new(peer: &PeerConfig, node: &str, internal: &[IpAddr], hooked: &Host) -> PlanOrError {
+        let links = || hooked.usable_links();
         let link = links().find(|link| peer.is_on(link));
         if link.is_none() && (!peer.may_be_far() || links().next().is_none()) {
-            return Err(Trouble::new("NoLink", no_link(peer)));
+            return Err(SessionError::new(SessionReason::NoLink, no_link(peer)));
         }
         let addresses_of = |link: &HostLink| link.addresses.iter().map(|a| a.addr()).collect();
         let mut own: Vec<IpAddr> = match link {
@@ -59,11 +65,14 @@ impl Plan {
             let known = own.iter().chain(internal).copied().chain(links().flat_map(addresses_of));
             let exact = (network.prefix_len() == network.max_prefix_len()).then(|| network.addr());
             known.chain(exact).find(|ip| network.contains(ip)).ok_or_else(|| {
-                Trouble::new("NoSourceAddress", format!("this node has no address in {network}"))
+                SessionError::new(
+                    SessionReason::NoSourceAddress,
+                    format!("this node has no address in {network}"),
+                )
             })
         });
         let mut next_hops = NextHops::default();
-        own.iter().rev().for_each(|ip| note(&mut next_hops, *ip));
+        own.iter().rev().for_each(|ip| set_next_hop(&mut next_hops, *ip));
         Ok(Self {
             peer: peer.clone(),
             link: link.map(|link| link.index),
@@ -76,7 +85,7 @@ impl Plan {
 
     pub fn session(&self, local: SocketAddr, restarted: bool) -> Config {
         let mut next_hops = self.next_hops;
-        note(&mut next_hops, local.ip());
+        set_next_hop(&mut next_hops, local.ip());
         Config {
             local_asn: self.peer.local_asn,
             peer_asn: self.peer.peer_asn,
@@ -91,7 +100,11 @@ impl Plan {
 
     /// Whether a connection made for `other` serves this plan too.
     pub fn connects_as(&self, other: &Self) -> bool {
-        *self == Self { peer: Peer { bfd: self.peer.bfd, ..other.peer.clone() }, ..other.clone() }
+        *self
+            == Self {
+                peer: PeerConfig { bfd: self.peer.bfd, ..other.peer.clone() },
+                ..other.clone()
+            }
     }
 
     /// Whether the router will take a connection made for `other` as the same neighbour's.
@@ -103,7 +116,7 @@ impl Plan {
     }
 }
 
-fn note(next_hops: &mut NextHops, ip: IpAddr) {
+fn set_next_hop(next_hops: &mut NextHops, ip: IpAddr) {
     match ip {
         IpAddr::V4(ip) => next_hops.v4 = Some(ip),
         IpAddr::V6(ip) if ip.is_unicast_link_local() => next_hops.link_local = Some(ip),
@@ -111,7 +124,7 @@ fn note(next_hops: &mut NextHops, ip: IpAddr) {
     }
 }
 
-fn no_link(peer: &Peer) -> String {
+fn no_link(peer: &PeerConfig) -> String {
     match (&peer.interface, peer.address) {
         (None, Some(ip)) if !peer.may_be_far() => format!(
             "no link with the datapath is up on the subnet of {ip}; \
@@ -122,8 +135,8 @@ fn no_link(peer: &Peer) -> String {
     }
 }
 
-/// A node with no IPv4 address gets one made from its name, in the range of unicast addresses,
-/// which older routers insist on.
+/// The node's IPv4 InternalIP or, if it has none, an ID made from its name. That looks like a
+/// unicast address, which older routers insist on.
 fn router_id(node: &str, internal: &[IpAddr]) -> Ipv4Addr {
     let v4 = internal.iter().find_map(|ip| if let IpAddr::V4(ip) = ip { Some(*ip) } else { None });
     let [first, second, third, fourth, ..] = NodeId::of(node).0.to_be_bytes();

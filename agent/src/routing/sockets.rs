@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
-/// All that we send has it, so routers that check the TTL (RFC 5082) accept it.
+/// Everything is sent with this TTL, so that routers that check it (RFC 5082) accept it.
 const MAX_TTL: u32 = 255;
 /// CS6, the class of routing protocols.
 const NETWORK_CONTROL: u32 = 0xc0;
@@ -17,13 +17,13 @@ pub const BFD_SOURCE_PORTS: std::ops::RangeInclusive<u16> = 49152..=u16::MAX;
 
 /// The two ends of a session.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Ends {
+pub struct SessionEnds {
     pub local: IpAddr,
     pub remote: IpAddr,
     pub link: Option<u32>,
 }
 
-impl Ends {
+impl SessionEnds {
     /// Without a `source`, asks the kernel which it would use. Nothing is sent.
     pub fn find(source: Option<IpAddr>, remote: IpAddr, link: Option<u32>) -> io::Result<Self> {
         let mut ends = Self { local: source.unwrap_or(remote), remote, link };
@@ -73,7 +73,7 @@ impl Ends {
         self.remote(BFD_PORT)
     }
 
-    /// For neighbour discovery. The kernel fills in and checks ICMPv6 checksums.
+    /// A socket for neighbour discovery. The kernel fills in and checks ICMPv6 checksums.
     pub fn icmpv6(&self) -> io::Result<UdpSocket> {
         let socket = self.socket(Type::RAW, Some(Protocol::ICMPV6))?;
         accept_only_neighbours(&socket, self.remote)?;
@@ -108,7 +108,7 @@ fn scoped(ip: IpAddr, port: u16, link: Option<u32>) -> SocketAddr {
     }
 }
 
-/// `IP_MINTTL` works only for TCP, so this is a socket filter.
+/// Drops packets whose TTL is not 255. `IP_MINTTL` works only for TCP, so this is a socket filter.
 fn accept_only_neighbours(socket: &Socket, of_family: IpAddr) -> io::Result<()> {
     use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, SKF_NET_OFF};
     let ttl = SKF_NET_OFF + if of_family.is_ipv4() { 8 } else { 7 };
@@ -120,7 +120,7 @@ fn accept_only_neighbours(socket: &Socket, of_family: IpAddr) -> io::Result<()> 
     ])
 }
 
-/// RFC 2385.
+/// Turns on TCP MD5 signatures (RFC 2385).
 fn sign_with_md5(socket: &Socket, remote: SocketAddr, password: &[u8]) -> io::Result<()> {
     /// `struct tcp_md5sig` of `linux/tcp.h`.
     #[repr(C)]

@@ -1,232 +1,191 @@
-//! The task of one peer: connect, converse, and try again.
+//! The task of one BGP peer: connect, run the session, and retry.
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
-use lodestone_bgp::{Attributes, Family, Notification, Rib, Session, State, bfd};
-use lodestone_proto::agent as wire;
+use lodestone_bgp::{Notification, Session, State, bfd};
+use lodestone_proto::reasons::{BfdState, SessionReason};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::detector::{Detector, Health};
-use super::keeper::BfdOffload;
-use super::plan::Plan;
-use super::sockets::Ends;
-use super::trouble::Trouble;
-use super::{discovery, lock};
+use super::bfd::{BfdHandle, Health};
+use super::bfd_offload::BfdOffload;
+use super::discovery;
+use super::peer_state::{PeerState, Progress};
+use super::plan::{PeerPlan, PlanOrError};
+use super::session_error::SessionError;
+use super::sockets::SessionEnds;
+use crate::util::Backoff;
 
-/// Longer than ARP takes to give up, so that an absent router is told from a silent one.
+/// This is longer than ARP takes to give up, so that an absent router is told from a silent one.
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// How long to wait for a router advertisement, without and with an address from an earlier one.
 const DISCOVERY_TIMES: [Duration; 2] = [Duration::from_secs(5), Duration::from_millis(500)];
-const FAREWELL_TIME: Duration = Duration::from_secs(1);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const CLOSE_TIME: Duration = Duration::from_secs(1);
+const BACKOFF: Backoff =
+    Backoff::new(Duration::from_millis(250), Duration::from_secs(15), 0.75..1.0);
 /// An attempt that lasts this long ends the back-off.
 const STEADY: Duration = Duration::from_secs(30);
 const READ_BYTES: usize = 16 << 10;
 
-pub type Order = Result<Plan, Trouble>;
-
-/// What the task shares with the agent's loop.
-pub struct Shared {
-    state: Mutex<Progress>,
-    has_routes: Notify,
-    has_news: Arc<Notify>,
-}
-
-#[derive(Default)]
-struct Progress {
-    rib: Rib,
-    report: wire::Session,
-    /// The version of the RIB that the present session has sent in full.
-    sent_version: Option<u64>,
-}
-
-impl Shared {
-    pub fn new(name: &str, has_news: Arc<Notify>) -> Self {
-        let report = wire::Session { peer: name.into(), ..Default::default() };
-        let state = Mutex::new(Progress { report, ..Progress::default() });
-        Self { state, has_routes: Notify::new(), has_news }
-    }
-
-    pub fn set_routes(&self, routes: impl Iterator<Item = (IpNet, Option<Arc<Attributes>>)>) {
-        let rib = &mut lock(&self.state).rib;
-        let before = rib.version();
-        routes.for_each(|(prefix, attributes)| rib.set(prefix, attributes));
-        if rib.version() != before {
-            self.has_routes.notify_one();
-        }
-    }
-
-    /// And whether the router has been sent every route.
-    pub fn report(&self) -> (wire::Session, bool) {
-        let state = lock(&self.state);
-        (state.report.clone(), state.sent_version == Some(state.rib.version()))
-    }
-
-    fn update<T>(&self, change: impl FnOnce(&mut Progress) -> T) -> T {
-        let mut state = lock(&self.state);
-        let before = (state.report.clone(), state.sent_version);
-        let result = change(&mut state);
-        if (&state.report, state.sent_version) != (&before.0, before.1) {
-            self.has_news.notify_one();
-        }
-        result
-    }
-}
-
 pub struct Speaker {
-    shared: Arc<Shared>,
-    orders: watch::Receiver<Order>,
-    keeper: Arc<BfdOffload>,
-    detector: Option<Detector>,
+    shared: Arc<PeerState>,
+    plans: watch::Receiver<PlanOrError>,
+    offload: Arc<BfdOffload>,
+    bfd_handle: Option<BfdHandle>,
     /// The router that last advertised itself, and on which link.
     discovered: Option<(u32, IpAddr)>,
 }
 
 impl Speaker {
     pub fn new(
-        shared: Arc<Shared>,
-        orders: watch::Receiver<Order>,
-        keeper: Arc<BfdOffload>,
+        shared: Arc<PeerState>,
+        plans: watch::Receiver<PlanOrError>,
+        offload: Arc<BfdOffload>,
     ) -> Self {
-        Self { shared, orders, keeper, detector: None, discovered: None }
+        Self { shared, plans, offload, bfd_handle: None, discovered: None }
     }
 
-    /// Returns when the peer is no longer wanted.
+    /// Returns when the peer is removed.
     pub async fn run(mut self) {
-        let mut pause = SHORTEST_PAUSE;
-        while self.orders.has_changed().is_ok() {
-            let (order, started) = (self.orders.borrow_and_update().clone(), Instant::now());
-            let outcome = self.attempt(order).await;
-            self.note_end(outcome.as_ref().err());
+        let mut backoff = BACKOFF;
+        while self.plans.has_changed().is_ok() {
+            let (planned, started) = (self.plans.borrow_and_update().clone(), Instant::now());
+            let outcome = self.attempt(planned).await;
+            self.report_end(outcome.as_ref().err());
             if outcome.is_ok() || started.elapsed() > STEADY {
-                pause = SHORTEST_PAUSE;
+                backoff.reset();
             }
             if outcome.is_err() {
-                pause = self.rest(pause).await;
+                self.back_off(&mut backoff).await;
             }
         }
     }
 
-    /// Returns the next pause. A new order, or BFD coming up, is reason to try at once.
-    async fn rest(&mut self, pause: Duration) -> Duration {
-        let until = Instant::now() + pause.mul_f32(0.75 + fastrand::f32() / 4.0);
+    /// Waits before the next attempt. A new plan, or BFD coming up, ends the wait and the back-off.
+    async fn back_off(&mut self, backoff: &mut Backoff) {
+        let until = Instant::now() + backoff.next_pause();
         loop {
             tokio::select! {
-                () = tokio::time::sleep_until(until.into()) => return LONGEST_PAUSE.min(pause * 2),
-                _ = self.orders.changed() => return SHORTEST_PAUSE,
-                health = next_health(&mut self.detector) => {
-                    self.note_bfd();
+                () = tokio::time::sleep_until(until.into()) => return,
+                _ = self.plans.changed() => return backoff.reset(),
+                health = next_health(&mut self.bfd_handle) => {
+                    self.report_bfd();
                     if health.state == bfd::State::Up {
-                        return SHORTEST_PAUSE;
+                        return backoff.reset();
                     }
                 }
             }
         }
     }
 
-    /// Succeeds if it was ended by a new order.
-    async fn attempt(&mut self, order: Order) -> Result<(), Trouble> {
-        let plan = order.inspect_err(|_| self.detector = None)?;
-        let mut orders = self.orders.clone();
+    /// Returns `Ok` if a new plan ended the attempt.
+    async fn attempt(&mut self, planned: PlanOrError) -> Result<(), SessionError> {
+        let plan = planned.inspect_err(|_| self.bfd_handle = None)?;
+        let mut plans = self.plans.clone();
         let (ends, mut stream) = tokio::select! {
             connected = self.connect(&plan) => connected?,
-            _ = orders.changed() => return Ok(()),
+            _ = plans.changed() => return Ok(()),
         };
         let is_first = self.shared.report().0.establishments == 0;
         let mut session = Session::new(plan.session(ends.local(0), is_first), Instant::now());
-        let outcome = self.converse(&plan, ends, &mut stream, &mut session).await;
-        self.note_end(outcome.as_ref().err());
+        let outcome = self.run_session(&plan, ends, &mut stream, &mut session).await;
+        self.report_end(outcome.as_ref().err());
         // Closing with bytes unread would reset the connection, and might lose our last message.
-        let farewell = async {
+        let close = async {
             stream.write_all(session.output()).await?;
             stream.shutdown().await?;
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         };
-        let _ = timeout(FAREWELL_TIME, farewell).await;
+        let _ = timeout(CLOSE_TIME, close).await;
         outcome
     }
 
-    async fn connect(&mut self, plan: &Plan) -> Result<(Ends, TcpStream), Trouble> {
+    async fn connect(&mut self, plan: &PeerPlan) -> Result<(SessionEnds, TcpStream), SessionError> {
         let remote = match plan.peer.address {
             Some(address) => address,
             None => self.discover(plan).await?,
         };
         self.shared.update(|state| state.report.address = remote.to_string());
         let (port, password) = (plan.peer.port, plan.peer.password.as_ref());
-        let failed = |error| Trouble::connecting(&error, (remote, port).into(), password.is_some());
-        let ends = Ends::find(plan.source, remote, plan.link).map_err(failed)?;
-        self.detect(ends, plan.peer.bfd)?;
+        let failed =
+            |error| SessionError::connecting(&error, (remote, port).into(), password.is_some());
+        let ends = SessionEnds::find(plan.source, remote, plan.link).map_err(failed)?;
+        self.configure_bfd(ends, plan.peer.bfd)?;
         let connecting = ends.connect(port, password.map(|password| &password.key[..]));
         let connected = timeout(CONNECT_TIME, connecting).await;
         Ok((ends, connected.unwrap_or(Err(ErrorKind::TimedOut.into())).map_err(failed)?))
     }
 
-    async fn discover(&mut self, plan: &Plan) -> Result<IpAddr, Trouble> {
+    async fn discover(&mut self, plan: &PeerPlan) -> Result<IpAddr, SessionError> {
         let link = plan.link.unwrap_or(0);
         let known = self.discovered.filter(|(earlier, _)| *earlier == link).map(|(_, ip)| ip);
-        let patience = DISCOVERY_TIMES[usize::from(known.is_some())];
-        let heard = timeout(patience, discovery::router_on(link, plan.mac)).await.ok();
-        let heard = heard.transpose().map_err(Trouble::of_socket("router discovery"))?;
+        let limit = DISCOVERY_TIMES[usize::from(known.is_some())];
+        let heard = timeout(limit, discovery::router_on(link, plan.mac)).await.ok();
+        let heard = heard.transpose().map_err(SessionError::of_socket("router discovery"))?;
         let router = heard.or(known).ok_or_else(|| {
             let advice = "turn on router advertisements there, or set a link-local peerAddress";
-            Trouble::new("NoRouter", format!("no router advertises itself on the link: {advice}"))
+            SessionError::new(
+                SessionReason::NoRouter,
+                format!("no router advertises itself on the link: {advice}"),
+            )
         })?;
         self.discovered = Some((link, router));
         Ok(router)
     }
 
     /// BFD outlasts connections, so that a router that holds our routes can tell if the node dies.
-    fn detect(&mut self, ends: Ends, config: Option<bfd::Config>) -> Result<(), Trouble> {
-        self.detector.take_if(|detector| detector.ends != ends || config.is_none());
-        match (&self.detector, config) {
-            (Some(detector), Some(config)) => drop(detector.config.send(config)),
+    fn configure_bfd(
+        &mut self,
+        ends: SessionEnds,
+        config: Option<bfd::Config>,
+    ) -> Result<(), SessionError> {
+        self.bfd_handle.take_if(|bfd_handle| bfd_handle.ends != ends || config.is_none());
+        match (&self.bfd_handle, config) {
+            (Some(bfd_handle), Some(config)) => drop(bfd_handle.config.send(config)),
             (None, Some(config)) => {
-                let started = Detector::start(ends, config, self.keeper.clone());
-                self.detector = Some(started.map_err(Trouble::of_socket("BFD"))?);
+                let started = BfdHandle::start(ends, config, self.offload.clone());
+                self.bfd_handle = Some(started.map_err(SessionError::of_socket("BFD"))?);
             }
             (_, None) => {}
         }
-        self.note_bfd();
+        self.report_bfd();
         Ok(())
     }
 
-    async fn converse(
+    async fn run_session(
         &mut self,
-        plan: &Plan,
-        ends: Ends,
+        plan: &PeerPlan,
+        ends: SessionEnds,
         stream: &mut TcpStream,
         session: &mut Session,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SessionError> {
         let (mut reader, mut writer) = stream.split();
         let mut buffer = vec![0; READ_BYTES];
         let mut earlier_failures = self.health().map_or(0, |health| health.failures);
         loop {
             self.shared.update(|state| state.advance(session))?;
-            let closed = Trouble::closed(session.state() == State::Established);
+            let closed = SessionError::closed(session.state() == State::Established);
             tokio::select! {
                 biased;
-                changed = self.orders.changed() => {
-                    let next = changed.ok().and_then(|()| self.orders.borrow().clone().ok());
+                changed = self.plans.changed() => {
+                    let next = changed.ok().and_then(|()| self.plans.borrow().clone().ok());
                     let Some(next) = next.as_ref().filter(|next| next.connects_as(plan)) else {
-                        leave(session, plan, next.as_ref());
+                        end_session(session, plan, next.as_ref());
                         return Ok(());
                     };
-                    self.detect(ends, next.peer.bfd)?;
+                    self.configure_bfd(ends, next.peer.bfd)?;
                     earlier_failures = self.health().map_or(0, |health| health.failures);
                 }
-                health = next_health(&mut self.detector) => {
-                    self.note_bfd();
+                health = next_health(&mut self.bfd_handle) => {
+                    self.report_bfd();
                     if health.failures > earlier_failures {
                         session.cease(&Notification::BFD_DOWN);
-                        return Err(Trouble::new("BFDDown", "BFD found the router unreachable"));
+                        return Err(SessionError::new(SessionReason::BfdDown, "BFD found the router unreachable"));
                     }
                 }
                 written = writer.write(session.output()), if !session.output().is_empty() => {
@@ -234,7 +193,7 @@ impl Speaker {
                 }
                 read = reader.read(&mut buffer) => {
                     let bytes = &buffer[..read.ok().filter(|count| *count > 0).ok_or(closed)?];
-                    session.receive(bytes, &mut lock(&self.shared.state).rib, Instant::now())?;
+                    self.shared.with_rib(|rib| session.receive(bytes, rib, Instant::now()))?;
                     // A router that sends a full table waits its turn with the other peers.
                     tokio::task::yield_now().await;
                 }
@@ -245,55 +204,33 @@ impl Speaker {
     }
 
     fn health(&self) -> Option<Health> {
-        self.detector.as_ref().map(|detector| *detector.health.borrow())
+        self.bfd_handle.as_ref().map(|bfd_handle| *bfd_handle.health.borrow())
     }
 
-    fn note_bfd(&self) {
-        let bfd = self.health().map(|health| format!("{:?}", health.state)).unwrap_or_default();
-        self.shared.update(|state| state.report.bfd = bfd);
+    fn report_bfd(&self) {
+        let bfd = self.health().map_or("", |health| reported(health.state).as_str());
+        self.shared.update(|state| state.report.bfd = bfd.into());
     }
 
-    fn note_end(&self, trouble: Option<&Trouble>) {
-        self.note_bfd();
+    fn report_end(&self, error: Option<&SessionError>) {
+        self.report_bfd();
         self.shared.update(|Progress { report, sent_version, .. }| {
             let was_up = std::mem::take(&mut report.established_at) != 0;
             (*sent_version, report.routes, report.ipv4, report.ipv6) = (None, 0, false, false);
-            if let Some(trouble) = trouble.filter(|new| was_up || new.message != report.message) {
-                tracing::warn!(peer = report.peer, "no BGP session: {}", trouble.message);
-                (report.reason, report.message) = (trouble.reason.into(), trouble.message.clone());
+            if let Some(error) = error.filter(|new| was_up || new.message != report.message) {
+                tracing::warn!(peer = report.peer, "no BGP session: {}", error.message);
+                (report.reason, report.message) =
+                    (error.reason.as_str().into(), error.message.clone());
             }
         });
     }
 }
 
-impl Progress {
-    fn advance(&mut self, session: &mut Session) -> Result<(), Trouble> {
-        session.poll(&mut self.rib, Instant::now())?;
-        if session.state() != State::Established {
-            return Ok(());
-        }
-        let report = &mut self.report;
-        if report.established_at == 0 {
-            let (families, graceful) = (session.families(), session.is_graceful());
-            tracing::info!(peer = report.peer, ?families, graceful, "BGP is established");
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            report.established_at = now.as_secs().max(1);
-            report.establishments += 1;
-            report.graceful_restart = graceful;
-            [report.ipv4, report.ipv6] = Family::BOTH.map(|family| families.contains(&family));
-        }
-        if session.has_sent(&self.rib) {
-            self.sent_version = Some(self.rib.version());
-            report.routes = self.rib.announced() as u32;
-        }
-        Ok(())
-    }
-}
-
-/// If the next connection is the same neighbour's, the router keeps our routes until it comes.
-fn leave(session: &mut Session, plan: &Plan, next: Option<&Plan>) {
+/// If the next connection is to the same neighbour, sends no NOTIFICATION, so that the router keeps
+/// our routes by graceful restart.
+fn end_session(session: &mut Session, plan: &PeerPlan, next: Option<&PeerPlan>) {
     let is_restart =
-        |next: &Plan| next.is_same_neighbour(plan) && next.peer.restart_seconds.is_some();
+        |next: &PeerPlan| next.is_same_neighbour(plan) && next.peer.restart_seconds.is_some();
     match next {
         Some(next) if session.is_graceful() && is_restart(next) => {}
         Some(_) => session.cease(&Notification::RECONFIGURED),
@@ -301,8 +238,17 @@ fn leave(session: &mut Session, plan: &Plan, next: Option<&Plan>) {
     }
 }
 
-async fn next_health(detector: &mut Option<Detector>) -> Health {
-    if let Some(Detector { health, .. }) = detector
+fn reported(state: bfd::State) -> BfdState {
+    match state {
+        bfd::State::AdminDown => BfdState::AdminDown,
+        bfd::State::Down => BfdState::Down,
+        bfd::State::Init => BfdState::Init,
+        bfd::State::Up => BfdState::Up,
+    }
+}
+
+async fn next_health(bfd_handle: &mut Option<BfdHandle>) -> Health {
+    if let Some(BfdHandle { health, .. }) = bfd_handle
         && health.changed().await.is_ok()
     {
         return *health.borrow();

@@ -51,7 +51,7 @@ pub struct Packet {
 impl Packet {
     pub const LENGTH: usize = 24;
 
-    /// `None` for one that section 6.8.6 discards whatever the session.
+    /// Returns `None` for a packet that section 6.8.6 discards in any session.
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let words = bytes.first_chunk::<{ Self::LENGTH }>()?.as_chunks::<4>().0;
         let [first, flags, multiplier, length] = words[0];

@@ -1,8 +1,8 @@
 //! One BFD session (RFC 5880, 6.8).
 //!
-//! While it is up, a keeper may answer each of the peer's packets in its place. So that one answer
-//! for each packet is the right rate, the session asks for the same interval in both directions:
-//! the longest of its own and the peer's two.
+//! While a session is up, it can be offloaded: something else answers each of the peer's packets
+//! with a fixed one. One answer per packet must then be the right rate, so the session asks for the
+//! same interval in both directions, which is the longest of its own and the peer's two.
 
 use std::mem;
 use std::time::{Duration, Instant};
@@ -59,12 +59,12 @@ impl Session {
         }
     }
 
-    /// Carries on a session that a keeper has kept up by answering with `ours`.
+    /// Resumes a session that the offload has kept up by answering with `ours`.
     pub fn resume(config: Config, ours: Packet, theirs: Packet, heard_at: Instant) -> Self {
         let mut session = Self::new(config, ours.my_discriminator);
         (session.state, session.timers) = (State::Up, ours.timers);
         session.earlier_timers = ours.is_poll.then_some(ours.timers);
-        session.kept(theirs, heard_at);
+        session.on_offloaded_packet(theirs, heard_at);
         session
     }
 
@@ -76,8 +76,8 @@ impl Session {
         self.discriminator
     }
 
-    /// Whether the path has failed since this was last asked. A peer that turns BFD off is no
-    /// failure (RFC 5882, 3.2).
+    /// Whether the path has failed since the last call. A peer that turns BFD off is not a failure
+    /// (RFC 5882, 3.2).
     pub fn take_failure(&mut self) -> bool {
         mem::take(&mut self.has_failed)
     }
@@ -115,15 +115,17 @@ impl Session {
         self.owes_final |= packet.is_poll;
     }
 
-    /// While the session is up: what a keeper should answer with, and the peer's last packet.
-    pub fn to_keep(&self) -> Option<(Packet, Packet, Instant)> {
+    /// If the session can be offloaded: the packet to answer with, the peer's last packet, and when
+    /// that came.
+    pub fn to_offload(&self) -> Option<(Packet, Packet, Instant)> {
         let (theirs, heard_at) = self.heard?;
-        let is_wanted = self.state == State::Up && self.transmit_interval().is_some();
-        is_wanted.then(|| (self.packet(), theirs, heard_at))
+        let can_offload = self.state == State::Up && self.transmit_interval().is_some();
+        can_offload.then(|| (self.packet(), theirs, heard_at))
     }
 
-    /// The keeper has answered this packet. We then send only if the peer's next one is late.
-    pub fn kept(&mut self, packet: Packet, at: Instant) {
+    /// Takes in a packet that the offload has answered. The session then sends only if the peer's
+    /// next packet is late.
+    pub fn on_offloaded_packet(&mut self, packet: Packet, at: Instant) {
         if self.heard.is_none_or(|(_, heard_at)| at > heard_at) {
             self.sent = Some((at, 1.25));
             self.receive(Packet { is_poll: false, is_final: false, ..packet }, at);
@@ -156,7 +158,7 @@ impl Session {
     }
 
     fn enter(&mut self, state: State, diagnostic: Diagnostic) {
-        // News of a change goes out at once.
+        // Clearing `sent` makes the new state go out at once.
         (self.state, self.diagnostic, self.sent) = (state, diagnostic, None);
         self.negotiate();
     }
@@ -167,16 +169,16 @@ impl Session {
             return;
         };
         let theirs = peer.timers.desired_min_tx.max(peer.timers.required_min_rx);
-        // Until it is up, the peer's timers are only those for idling.
+        // Until the peer is up, it advertises its slow idle timers, which must not be adopted.
         let theirs = if peer.state == State::Up { theirs } else { Duration::ZERO };
         let interval = self.config.interval.max(theirs);
-        let wanted = Timers { desired_min_tx: interval, required_min_rx: interval };
-        if self.earlier_timers.is_none() && wanted != self.timers {
-            self.earlier_timers = Some(mem::replace(&mut self.timers, wanted));
+        let desired = Timers { desired_min_tx: interval, required_min_rx: interval };
+        if self.earlier_timers.is_none() && desired != self.timers {
+            self.earlier_timers = Some(mem::replace(&mut self.timers, desired));
         }
     }
 
-    /// `None` if the peer wants no periodic packets.
+    /// Returns `None` if the peer wants no periodic packets.
     fn transmit_interval(&self) -> Option<Duration> {
         let earlier = self.earlier_timers.unwrap_or(self.timers);
         let ours = self.timers.desired_min_tx.min(earlier.desired_min_tx);
@@ -206,7 +208,8 @@ impl Session {
             diagnostic: self.diagnostic,
             is_poll: self.earlier_timers.is_some(),
             is_final: false,
-            // The keeper outlives BGP, so a router should not take a failure for a restart.
+            // The offload outlives BGP, so a router must not take a BFD failure for a graceful
+            // restart.
             is_control_plane_independent: true,
             wants_demand_mode: false,
             multiplier: self.config.multiplier,

@@ -1,9 +1,10 @@
 //! Messages on the wire.
 //!
 //! `netgauze-bgp-pkt` writes our OPENs and UPDATEs and reads the peer's capabilities. The framing
-//! of what comes in is checked here, because a speaker must bear what that library refuses:
+//! of what comes in is checked here, because a speaker must tolerate what that library refuses:
 //! unknown codes in a NOTIFICATION, long optional parameters, and the faults of RFC 7606.
 
+mod framing;
 pub mod notification;
 pub mod open;
 pub mod received;
@@ -13,20 +14,9 @@ use netgauze_bgp_pkt::BgpMessage;
 use netgauze_iana::address_family::AddressType;
 use netgauze_parse_utils::WritablePdu;
 
+pub use self::framing::Kind;
+use self::framing::{HEADER, MARKER, MAX_LENGTH};
 use crate::{Family, Notification};
-
-pub const MAX_LENGTH: usize = 4096;
-const MARKER: [u8; 16] = [0xff; 16];
-const HEADER: usize = 19;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Open = 1,
-    Update = 2,
-    Notification = 3,
-    Keepalive = 4,
-    RouteRefresh = 5,
-}
 
 /// Takes one whole message off the front of `bytes`, if there is one, and returns its body.
 /// A bad header is refused at once (RFC 4271, 6.1), so no more than one message is ever awaited.
@@ -83,14 +73,8 @@ fn address_type(family: Family) -> AddressType {
     }
 }
 
-/// What stands for a four-byte AS number in a two-byte field (RFC 6793).
+/// Returns AS_TRANS for an AS number that does not fit in two bytes (RFC 6793).
 fn two_byte_asn(asn: u32) -> u16 {
     const AS_TRANS: u16 = 23456;
     asn.try_into().unwrap_or(AS_TRANS)
-}
-
-/// Takes a length of one byte, or of two if `wide`, and then that many bytes.
-fn take_counted<'a>(bytes: &mut &'a [u8], wide: bool) -> Option<&'a [u8]> {
-    let length = bytes.split_off(..1 + usize::from(wide))?;
-    bytes.split_off(..length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))
 }

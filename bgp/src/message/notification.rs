@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{HEADER, Kind, MARKER, MAX_LENGTH};
+use super::framing::{HEADER, Kind, MARKER, MAX_LENGTH, take_counted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notification {
@@ -82,10 +82,10 @@ impl Notification {
         out.extend(&self.data);
     }
 
-    /// What the router's operator gave as the reason (RFC 9003).
-    fn farewell(&self) -> Option<&str> {
+    /// The reason that the router's operator gave (RFC 9003).
+    fn shutdown_communication(&self) -> Option<&str> {
         let has_one = self.is(&Self::SHUTDOWN) || self.is(&Self::RESET);
-        let text = super::take_counted(&mut &self.data[..], false).filter(|_| has_one)?;
+        let text = take_counted(&mut &self.data[..], false).filter(|_| has_one)?;
         str::from_utf8(text).ok().filter(|text| !text.is_empty())
     }
 }
@@ -93,6 +93,6 @@ impl Notification {
 impl fmt::Display for Notification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({}/{})", self.name(), self.code, self.subcode)?;
-        self.farewell().map_or(Ok(()), |text| write!(f, ": {text:?}"))
+        self.shutdown_communication().map_or(Ok(()), |text| write!(f, ": {text:?}"))
     }
 }

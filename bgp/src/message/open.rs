@@ -14,7 +14,8 @@ use netgauze_iana::address_family::{AddressFamily, AddressType};
 use netgauze_parse_utils::reader::SliceReader;
 use netgauze_parse_utils::traits::ParseFrom;
 
-use super::{address_type, take_counted, two_byte_asn};
+use super::framing::take_counted;
+use super::{address_type, two_byte_asn};
 use crate::{Config, Family, Notification};
 
 const CAPABILITIES: u8 = 2;
@@ -49,7 +50,7 @@ fn ipv4_over_ipv6() -> ExtendedNextHopEncoding {
     ExtendedNextHopEncoding::new(AddressType::Ipv4Unicast, AddressFamily::IPv6)
 }
 
-/// The peer's.
+/// The peer's OPEN.
 pub struct Open {
     pub asn: u32,
     pub hold_seconds: u16,
@@ -83,13 +84,16 @@ impl Open {
         let has = |code| capabilities.iter().any(|capability| capability[0] == code);
         open.helps_restart = has(GRACEFUL_RESTART);
         open.families.extend((!has(MULTIPROTOCOL)).then_some(Family::V4));
-        // One that we cannot read is one that we do not support (RFC 5492, 3).
+        // A capability that we cannot parse is ignored as unsupported (RFC 5492, 3).
         let read = |bytes: &&[u8]| BgpCapability::parse(&mut SliceReader::new(bytes)).ok();
-        capabilities.iter().filter_map(read).for_each(|capability| open.note(&capability));
+        capabilities
+            .iter()
+            .filter_map(read)
+            .for_each(|capability| open.add_capability(&capability));
         Ok(open)
     }
 
-    fn note(&mut self, capability: &BgpCapability) {
+    fn add_capability(&mut self, capability: &BgpCapability) {
         match capability {
             BgpCapability::MultiProtocolExtensions(offer) => {
                 let is_offered = |family: &Family| address_type(*family) == offer.address_type();
@@ -104,9 +108,9 @@ impl Open {
     }
 }
 
-/// Each whole, from its code on.
+/// Splits the optional parameters into capabilities, each with its code and length.
 fn capabilities(mut rest: &[u8]) -> Result<Vec<&[u8]>, Notification> {
-    // RFC 9072: this announces lengths of two bytes.
+    // A first parameter of type 255 means that lengths take two bytes (RFC 9072).
     let wide = matches!(rest, [1..=255, 255, ..]);
     if wide {
         rest = &rest[2..];

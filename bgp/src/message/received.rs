@@ -1,9 +1,10 @@
-//! The peer's UPDATEs. No route of theirs is kept, so what RFC 7606 treats as a withdrawal or
-//! discards needs no action. This finds the faults for which it still ends the session.
+//! Checks the peer's UPDATEs. We keep none of their routes, so errors that RFC 7606 handles by a
+//! withdrawal or a discard need no action. Only those that still end the session are looked for.
 
 use netgauze_bgp_pkt::iana::PathAttributeType;
 
-use super::{take_counted, unicast_family};
+use super::framing::take_counted;
+use super::unicast_family;
 use crate::{Family, Notification};
 
 const OPTIONAL: u8 = 0x80;
@@ -21,10 +22,10 @@ pub fn check(mut body: &[u8]) -> Result<(), Notification> {
 
 fn check_attributes(mut rest: &[u8]) -> Result<(), Notification> {
     let (mut has_reach, mut has_unreach) = (false, false);
-    while let whole @ &[flags, code, ref tail @ ..] = rest {
+    while let attribute @ &[flags, code, ref tail @ ..] = rest {
         rest = tail;
         let value = take_counted(&mut rest, flags & EXTENDED_LENGTH != 0);
-        let whole = &whole[..whole.len() - rest.len()];
+        let attribute = &attribute[..attribute.len() - rest.len()];
         match (code, value) {
             (MP_REACH | MP_UNREACH, _) => {
                 let seen = if code == MP_REACH { &mut has_reach } else { &mut has_unreach };
@@ -32,12 +33,12 @@ fn check_attributes(mut rest: &[u8]) -> Result<(), Notification> {
                     return Err(Notification::MALFORMED_ATTRIBUTES);
                 }
                 let checked = value.and_then(|value| multiprotocol(value, code == MP_REACH));
-                checked.ok_or_else(|| Notification::BAD_OPTIONAL_ATTRIBUTE.with(whole))?;
+                checked.ok_or_else(|| Notification::BAD_OPTIONAL_ATTRIBUTE.with(attribute))?;
             }
-            // It overruns the list, which only withdraws the routes (section 4).
+            // An attribute that overruns the list only withdraws the routes (section 4).
             (_, None) => break,
             _ if flags & OPTIONAL == 0 && PathAttributeType::try_from(code).is_err() => {
-                return Err(Notification::UNRECOGNIZED_ATTRIBUTE.with(whole));
+                return Err(Notification::UNRECOGNIZED_ATTRIBUTE.with(attribute));
             }
             _ => {}
         }
@@ -45,7 +46,7 @@ fn check_attributes(mut rest: &[u8]) -> Result<(), Notification> {
     Ok(())
 }
 
-/// `None` if the prefixes cannot be found or read (sections 5.3 and 7.11).
+/// Returns `None` if the prefixes cannot be found or read (sections 5.3 and 7.11).
 fn multiprotocol(value: &[u8], has_next_hop: bool) -> Option<()> {
     let (&[high, low, safi], mut rest) = value.split_first_chunk()?;
     let Some(family) = unicast_family([high, low], safi) else { return Some(()) };

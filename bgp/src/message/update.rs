@@ -1,4 +1,4 @@
-//! Our UPDATEs.
+//! Writes the UPDATEs that announce and withdraw our routes.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -15,7 +15,8 @@ use netgauze_bgp_pkt::path_attribute::{
 use netgauze_bgp_pkt::update::BgpUpdateMessage;
 use netgauze_parse_utils::WritablePdu;
 
-use super::{MAX_LENGTH, two_byte_asn};
+use super::framing::MAX_LENGTH;
+use super::two_byte_asn;
 use crate::rib::Group;
 use crate::{Attributes, Family};
 
@@ -23,10 +24,10 @@ const DEFAULT_LOCAL_PREFERENCE: u32 = 100;
 
 /// Writes routes in the form that the two OPENs have settled on.
 pub struct Writer {
-    /// `None` for an internal peer.
+    /// Our AS number for the AS_PATH, or `None` for an internal peer.
     pub prepended_asn: Option<u32>,
     pub four_byte_asns: bool,
-    /// For each family that the session carries.
+    /// The next hop of each family that the session carries.
     pub next_hops: BTreeMap<Family, IpAddr>,
     pub link_local: Option<Ipv6Addr>,
 }
@@ -42,7 +43,7 @@ impl Writer {
         super::write(&self.message(group, prefixes), out);
     }
 
-    /// It is a withdrawal of nothing (RFC 4724, 2).
+    /// End-of-RIB is an UPDATE that withdraws nothing (RFC 4724, 2).
     pub fn write_end_of_rib(&self, family: Family, out: &mut Vec<u8>) {
         self.write(&(None, family), &[], out);
     }
@@ -70,12 +71,12 @@ impl Writer {
                 MpReach::Ipv6Unicast { next_hop_global, next_hop_local, nlri: v6 }
             }
         };
-        // First, as RFC 7606 asks.
+        // MP_REACH_NLRI is the first attribute, as RFC 7606 asks.
         values.insert(0, Value::MpReach(reach));
         update([].into(), values, [].into())
     }
 
-    /// In the order of their codes.
+    /// The path attributes, in the order of their type codes.
     fn path(&self, attributes: &Attributes) -> Vec<Value> {
         let asn = self.prepended_asn;
         let long: Vec<_> = asn.iter().map(|asn| As4PathSegment::new(AsSequence, [*asn])).collect();

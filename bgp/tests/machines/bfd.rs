@@ -106,9 +106,9 @@ fn a_change_of_interval_causes_no_failure() {
 }
 
 #[test]
-fn a_keeper_holds_a_slower_routers_session_until_it_is_resumed() {
+fn the_offload_holds_a_slower_routers_session_until_it_is_resumed() {
     let mut pair = Pair::up(config(50), config(300));
-    let (answer, mut theirs, mut heard_at) = pair.node.to_keep().unwrap();
+    let (answer, mut theirs, mut heard_at) = pair.node.to_offload().unwrap();
     for _ in 0..10_000 {
         pair.now += TICK;
         if let Some(packet) = pair.router.poll(pair.now) {

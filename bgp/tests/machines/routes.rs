@@ -91,14 +91,14 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn the_table_ends_as_wanted_however_slowly_it_is_read(steps in prop::collection::vec(step(), 0..80)) {
-        let (mut router, mut wanted) = (Router::established(), BTreeMap::new());
+    fn the_table_ends_as_desired_however_slowly_it_is_read(steps in prop::collection::vec(step(), 0..80)) {
+        let (mut router, mut desired) = (Router::established(), BTreeMap::new());
         for step in steps {
             match step {
                 Step::Set(number, tag) => {
                     router.rib.set(prefix(number), tag.and_then(tagged));
-                    wanted.remove(&prefix(number));
-                    wanted.extend(tag.map(|tag| (prefix(number), tag)));
+                    desired.remove(&prefix(number));
+                    desired.extend(tag.map(|tag| (prefix(number), tag)));
                 }
                 Step::Read(limit) => _ = router.read(limit),
                 Step::Refresh(afi) => router.send(&message(5, &[0, afi, 0, 1])).unwrap(),
@@ -112,7 +112,7 @@ proptest! {
         }
         router.read_all();
         prop_assert!(router.session.has_sent(&router.rib));
-        prop_assert_eq!(router.rib.announced(), wanted.len());
-        prop_assert_eq!(router.table, wanted);
+        prop_assert_eq!(router.rib.announced(), desired.len());
+        prop_assert_eq!(router.table, desired);
     }
 }

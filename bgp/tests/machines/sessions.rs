@@ -56,7 +56,7 @@ fn the_two_wrong_asns_are_told_apart() {
 }
 
 #[test]
-fn an_operators_farewell_is_shown_with_its_control_characters_escaped() {
+fn an_operators_shutdown_message_is_shown_with_its_control_characters_escaped() {
     let failure = Router::established().send(&message(3, b"\x06\x02\x06back\n!")).unwrap_err();
     let expected = r#"the router ended the session: administrative shutdown (6/2): "back\n!""#;
     assert_eq!(failure.to_string(), expected);
@@ -82,7 +82,7 @@ fn families_are_those_that_both_ends_can_carry() {
 }
 
 #[test]
-fn capabilities_that_we_cannot_read_and_long_parameters_are_borne() {
+fn capabilities_that_we_cannot_read_and_long_parameters_are_tolerated() {
     let (unknown_family, bad_host_name) = ([1, 4, 0xff, 0xfe, 0, 99], [73, 2, 9, 0xff]);
     let list =
         [&unknown_family[..], &bad_host_name, &[200, 250], &[0; 250], IPV6, RESTART].concat();

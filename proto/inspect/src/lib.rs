@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 /// A node's counters.
 #[derive(Serialize, Deserialize, Default)]
 pub struct Traffic {
-    /// Only those that the node has carried.
+    /// The counts of the addresses whose traffic this node has carried.
     pub addresses: BTreeMap<IpAddr, Counts>,
-    /// By reason, over all addresses.
+    /// Dropped packets by reason, over all addresses.
     pub drops: BTreeMap<String, u64>,
 }
 
@@ -33,7 +33,7 @@ pub struct Flow {
     pub remote: SocketAddr,
     /// The pod or, behind a gateway, the machine.
     pub private: SocketAddr,
-    /// As `namespace/name`, if the container runtime knows it.
+    /// The pod as `namespace/name`, if the container runtime knows it.
     pub pod: Option<String>,
     pub state: String,
     pub idle_seconds: u32,
@@ -42,7 +42,7 @@ pub struct Flow {
 /// What a node sees of its links.
 #[derive(Serialize, Deserialize, Default)]
 pub struct Wire {
-    /// By link.
+    /// Each link's MTU, by its name.
     pub mtu: BTreeMap<String, u32>,
     /// The MACs that answered ARP or NDP for each address.
     pub answers: BTreeMap<IpAddr, BTreeSet<String>>,

@@ -1,8 +1,9 @@
 //! Putting our hook at the end of the node's CNI chain, for a runtime that has no NRI 0.1.
 //!
-//! The CNI's own file is never edited: most CNIs write it afresh at each start. A drop-in lies beside
-//! it, in a directory named after the network. An older runtime has none, and uses the first file by
-//! name, so it gets a copy with our hook added, under a name that sorts just before the original.
+//! The CNI's own file is never edited: most CNIs write it afresh at each start. A drop-in lies
+//! beside it, in a directory named after the network. An older runtime has none, and uses the first
+//! file by name, so it gets a copy with our hook added, under a name that sorts just before the
+//! original.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,34 +12,35 @@ use anyhow::{Context, Result, ensure};
 use lodestone_cni::{PLUGIN, Settings};
 use serde_json::{Value, json};
 
-use crate::files;
+use crate::status::faults::DIRECTORIES;
+use crate::util::files;
 
 const DROP_IN: &str = "99-lodestone.conf";
 /// `-` sorts before the `.` of the original's extension.
 const COPY: &str = "-lodestone.conflist";
 const EXTENSIONS: [&str; 3] = ["conf", "conflist", "json"];
 
-pub struct Chain {
+pub struct CniChain {
     conf_dir: PathBuf,
     bin_dir: PathBuf,
     /// The copy that was written last.
     copy: Option<PathBuf>,
-    /// Another program has taken that away, and would do so again.
-    copy_is_unwelcome: bool,
+    /// Whether another program has removed our copy. It would do so again, so we make no other.
+    copy_was_removed: bool,
 }
 
-impl Chain {
+impl CniChain {
     pub fn new(conf_dir: PathBuf, bin_dir: PathBuf) -> Self {
-        Self { conf_dir, bin_dir, copy: None, copy_is_unwelcome: false }
+        Self { conf_dir, bin_dir, copy: None, copy_was_removed: false }
     }
 
     pub fn join(&mut self, has_drop_ins: bool, hook: &[u8], settings: &Settings) -> Result<()> {
-        self.copy_is_unwelcome |= self.copy.take().is_some_and(|copy| !copy.exists());
+        self.copy_was_removed |= self.copy.take().is_some_and(|copy| !copy.exists());
         let Some(original) = self.original() else {
             self.keep_only(None)?;
             anyhow::bail!("cni.confDir has no CNI configuration. {DIRECTORIES}");
         };
-        // If it cannot be read, it is most likely being written: what we have stays.
+        // An unreadable file is most likely being written, so our files stay as they are.
         let name = original.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let list = read_list(&original).context(name.clone())?;
         let first = list["plugins"][0]["type"].as_str().unwrap_or_default();
@@ -61,7 +63,7 @@ impl Chain {
             }
             return self.keep_only(Some(&path));
         }
-        if first.starts_with("multus") || self.copy_is_unwelcome {
+        if first.starts_with("multus") || self.copy_was_removed {
             self.keep_only(None)?;
             anyhow::bail!(
                 "this runtime needs a copy of the CNI's configuration, which {first} does not \
@@ -79,7 +81,7 @@ impl Chain {
         Ok(())
     }
 
-    /// The program stays, as a pod that is starting may still call it.
+    /// Removes our configuration. The binary stays, as a pod that is starting may still call it.
     pub fn leave(&mut self) -> Result<()> {
         self.copy = None;
         self.keep_only(None)
@@ -94,7 +96,7 @@ impl Chain {
         entries(&self.conf_dir).filter(|path| path.is_file()).filter(is_theirs).min()
     }
 
-    /// Removes our other files, also those that another program has renamed.
+    /// Removes all our files but `kept`, including those that another program has renamed.
     fn keep_only(&self, kept: Option<&Path>) -> Result<()> {
         for path in entries(&self.conf_dir) {
             let drop_in = path.join(DROP_IN);
@@ -102,7 +104,7 @@ impl Chain {
                 files::remove(&path)?;
             } else if drop_in.exists() && kept != Some(&drop_in) {
                 files::remove(&drop_in)?;
-                // It fails if the directory has another's drop-in.
+                // Removing fails harmlessly if the directory has someone else's drop-in.
                 let _ = fs::remove_dir(&path);
                 self.have_runtime_reload()?;
             }
@@ -110,17 +112,14 @@ impl Chain {
         Ok(())
     }
 
-    /// Runtimes watch only the top directory, and some only for writes.
+    /// Writes and removes a file in the top directory, as runtimes do not watch subdirectories and
+    /// some react only to writes.
     fn have_runtime_reload(&self) -> Result<()> {
         let path = self.conf_dir.join(".lodestone");
         fs::write(&path, "\n")?;
         files::remove(&path)
     }
 }
-
-pub const DIRECTORIES: &str = "Set cni.confDir and cni.binDir to the runtime's: on k3s \
-    /var/lib/rancher/k3s/agent/etc/cni/net.d and /var/lib/rancher/k3s/data/cni, and on MicroK8s \
-    /var/snap/microk8s/current/args/cni-network and /var/snap/microk8s/current/opt/cni/bin";
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -149,7 +148,7 @@ mod tests {
     const COPIED: [&str; 2] = ["10-a-lodestone.conflist ptp lodestone-cni", "10-a.conflist ptp"];
 
     struct Node {
-        chain: Chain,
+        chain: CniChain,
         dirs: [tempfile::TempDir; 2],
     }
 
@@ -160,7 +159,7 @@ mod tests {
                 fs::write(dirs[1].path().join(plugin), "").unwrap();
             }
             let node =
-                Self { chain: Chain::new(dirs[0].path().into(), dirs[1].path().into()), dirs };
+                Self { chain: CniChain::new(dirs[0].path().into(), dirs[1].path().into()), dirs };
             node.write("10-a.conflist", PTP);
             node
         }
@@ -178,7 +177,7 @@ mod tests {
             self.chain.join(has_drop_ins, b"hook", &settings).map_err(|error| format!("{error:#}"))
         }
 
-        /// Each name, with the types of the file's plugins.
+        /// Each file's name, followed by the types of its plugins.
         fn files(&self) -> Vec<String> {
             let describe = |path: PathBuf| {
                 let text = fs::read(&path).unwrap_or_default();

@@ -1,7 +1,8 @@
-//! Having the container runtime run our hook for each new pod. The files are on the node's disk, so
-//! the hook also runs after a reboot, before any agent does.
+//! Installs our hook, so that the container runtime runs it for each new pod. The files are on the
+//! node's disk, so the hook also runs after a reboot, before any agent does.
 //!
-//! NRI comes first, as it touches nothing of the CNI's. The CNI's chain is for the other runtimes.
+//! NRI is preferred, as it touches none of the CNI's files. Other runtimes get a chained CNI
+//! plugin.
 
 mod chain;
 mod nri;
@@ -13,11 +14,10 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use lodestone_cni::{PLUGIN, Settings};
 
-use self::chain::Chain;
-pub use self::chain::DIRECTORIES;
+use self::chain::CniChain;
 use self::runtime::Runtime;
-use crate::faults::Fault;
-use crate::files;
+use crate::status::faults::Fault;
+use crate::util::files;
 
 /// Where the runtime's directories are mounted.
 #[derive(Clone, clap::Args)]
@@ -42,7 +42,7 @@ impl Directories {
             files::remove(&self.nri_bin_dir.join(PLUGIN))?;
         }
         if let Some(conf_dir) = &self.cni_conf_dir {
-            Chain::new(conf_dir.clone(), self.cni_bin_dir.clone()).leave()?;
+            CniChain::new(conf_dir.clone(), self.cni_bin_dir.clone()).leave()?;
             files::remove(&self.cni_bin_dir.join(PLUGIN))?;
         }
         Ok(())
@@ -52,8 +52,8 @@ impl Directories {
 pub struct Installer {
     directories: Directories,
     settings: Settings,
-    chain: Option<Chain>,
-    /// What the last attempt went by. Nothing is done until that changes.
+    chain: Option<CniChain>,
+    /// The inputs of the last attempt to install. There is no new attempt until they change.
     tried: Option<(Option<Runtime>, bool)>,
     pub fault: Option<Fault>,
 }
@@ -61,7 +61,7 @@ pub struct Installer {
 impl Installer {
     pub fn new(directories: Directories, settings: Settings) -> Self {
         let chain = directories.cni_conf_dir.clone();
-        let chain = chain.map(|conf_dir| Chain::new(conf_dir, directories.cni_bin_dir.clone()));
+        let chain = chain.map(|conf_dir| CniChain::new(conf_dir, directories.cni_bin_dir.clone()));
         let fault = chain.is_none().then_some(Fault::HookOff);
         Self { directories, settings, chain, tried: None, fault }
     }
@@ -77,8 +77,8 @@ impl Installer {
         self.tried = None;
     }
 
-    /// `runtime` is as the kubelet reports it, once that is known. `nri_is_ignored` is what the
-    /// last pod has shown.
+    /// `runtime` is the name and version that the kubelet reports, once that is known.
+    /// `nri_is_ignored` says that the newest pod started without a call through NRI.
     pub fn update(&mut self, runtime: Option<&str>, nri_is_ignored: bool) {
         let inputs = (runtime.map(Runtime::of), nri_is_ignored);
         if self.chain.is_none() || self.tried.replace(inputs) == Some(inputs) {

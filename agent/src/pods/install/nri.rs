@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use lodestone_cni::{PLUGIN, Settings};
 use serde_json::{Value, json};
 
-use crate::files;
+use crate::util::files;
 
 const LIST: &str = "conf.json";
 

@@ -2,14 +2,14 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Runtime {
-    /// It runs the plugins of NRI 0.1. Later versions than we know may not.
+    /// Whether it runs NRI 0.1 plugins. Versions newer than we know are assumed not to.
     pub has_nri: bool,
-    /// It adds the plugins of `<network>/*.conf` to a CNI's chain.
+    /// Whether it appends the plugins of `<network>/*.conf` to a CNI's chain.
     pub has_drop_ins: bool,
 }
 
 impl Runtime {
-    /// From what the kubelet reports, such as `containerd://2.1.4-k3s1`.
+    /// Parses what the kubelet reports, such as `containerd://2.1.4-k3s1`.
     pub fn of(reported: &str) -> Self {
         let (name, version) = reported.split_once("://").unwrap_or_default();
         let mut numbers =
