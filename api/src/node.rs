@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 pub struct PublicIPNodeSpec {
     /// The Ethernet links that are up, apart from pods' links and members of bonds and bridges.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub links: Vec<Link>,
+    pub links: Vec<NodeLink>,
     /// Rises each time that the other nodes lose this one or find it again. It is odd while lost.
     #[serde(default)]
     pub life: u64,
@@ -53,7 +53,7 @@ pub struct PublicIPNodeStatus {
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
-pub struct Link {
+pub struct NodeLink {
     /// The interface's name.
     pub name: String,
     /// Its MAC address.
@@ -81,3 +81,5 @@ pub enum Hook {
     Xdp,
     Tc,
 }
+
+pub type Link = NodeLink;

@@ -35,7 +35,7 @@ pub struct Metrics {
 
 /// For the leader's engine. That it answers at all shows that it runs.
 pub struct Question {
-    pub wants_census: bool,
+    pub wants_inventory: bool,
     pub answer: oneshot::Sender<Vec<metrics::Family>>,
 }
 
@@ -58,21 +58,21 @@ impl Metrics {
     }
 
     /// A replica that does not lead has no engine, and so nothing to say.
-    async fn ask(&self, wants_census: bool) -> Result<Vec<metrics::Family>, Failure> {
+    async fn ask(&self, wants_inventory: bool) -> Result<Vec<metrics::Family>, Failure> {
         let (engine, (answer, answered)) = (self.engine.borrow().clone(), oneshot::channel());
         let exchange = async {
-            engine?.send(Question { wants_census, answer }).await.ok()?;
+            engine?.send(Question { wants_inventory, answer }).await.ok()?;
             answered.await.ok()
         };
-        let census = tokio::time::timeout(ENGINE_TIMEOUT, exchange).await;
-        census
+        let inventory = tokio::time::timeout(ENGINE_TIMEOUT, exchange).await;
+        inventory
             .map(Option::unwrap_or_default)
             .or(Err((StatusCode::SERVICE_UNAVAILABLE, "the engine is stuck")))
     }
 
     async fn scrape(self) -> Result<String, Failure> {
         let mut registry = Registry::with_prefix("lodestone");
-        registry.register_collector(Box::new(Census(self.ask(true).await?)));
+        registry.register_collector(Box::new(InventoryMetrics(self.ask(true).await?)));
         let own = registry.sub_registry_with_prefix("controller");
         own.register("leader", "1 while this replica leads and is synced", self.leader);
         own.register("agents", "Open streams to agents", self.agents);
@@ -90,9 +90,9 @@ impl Metrics {
 }
 
 #[derive(Debug)]
-struct Census(Vec<metrics::Family>);
+struct InventoryMetrics(Vec<metrics::Family>);
 
-impl Collector for Census {
+impl Collector for InventoryMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|family| encode_family(&mut encoder, family))
     }

@@ -13,15 +13,15 @@ use lodestone_telemetry::log::AUDIT;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Duration, Instant, sleep_until};
 
-use crate::agents::board::Board;
+use crate::agents::desired_state::DesiredStateCache;
 use crate::agents::server::Leader;
 use crate::agents::{discovery, probe_key};
 use crate::apiserver::{self, writer};
-use crate::backends::Backends;
 use crate::engine::{Engine, Job, Now};
 use crate::health::{Metrics, Question};
-use crate::index::Settings;
 use crate::object::Kind;
+use crate::provisioner_client::ProvisionerClients;
+use crate::settings::Settings;
 use crate::write::{Outcome, Record, Write};
 
 const MAX_WRITES_AT_ONCE: usize = 16;
@@ -31,7 +31,7 @@ const BATCH: usize = 256;
 const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Office {
+pub struct LeaderTask {
     pub client: Client,
     pub settings: Settings,
     pub metrics: Metrics,
@@ -44,7 +44,7 @@ fn now() -> Now {
     Now { wall: Timestamp::now(), monotonic: std::time::Instant::now() }
 }
 
-impl Office {
+impl LeaderTask {
     /// Returns if it finds that the term has run out.
     pub async fn lead(self, epoch: u64, valid_until: watch::Receiver<Instant>) {
         tokio::select! {
@@ -59,19 +59,23 @@ impl Office {
         let watches = Kind::WATCHED.map(|kind| apiserver::watch::all(&self.client, kind));
         let mut watches = stream::select_all(watches).ready_chunks(BATCH);
         let mut writes = FuturesUnordered::new();
-        let board = watch::Sender::new(Board::new(epoch, probe_key::obtain(&self.client).await));
+        let desired = watch::Sender::new(DesiredStateCache::new(
+            epoch,
+            probe_key::obtain(&self.client).await,
+        ));
         let (events, mut inbox) = mpsc::channel(BATCH);
         // Agents wait on their streams for the first revision. Turning them away would cost a
         // handshake from each, every second.
-        self.leader.send_replace(Some(Leader { board: board.subscribe(), events }));
+        self.leader.send_replace(Some(Leader { desired: desired.subscribe(), events }));
         let mut reports = Vec::new();
-        let (mut backends, mut answers) = Backends::new(&self.client, &self.provisioner_dir);
+        let (mut provisioners, mut answers) =
+            ProvisionerClients::new(&self.client, &self.provisioner_dir);
         let mut questions = self.metrics.take_questions();
         // A process that was paused learns here that it may have been deposed.
         while Instant::now() < *valid_until.borrow() {
             if let Some(changes) = engine.plan(now()) {
-                let is_first = board.borrow().revision == 0;
-                board.send_modify(|board| board.apply(changes));
+                let is_first = desired.borrow().revision == 0;
+                desired.send_modify(|desired| desired.apply(changes));
                 if is_first {
                     tracing::info!(epoch, "synced, and steering agents");
                     self.metrics.leader.set(1);
@@ -83,9 +87,9 @@ impl Office {
                 writes.push(self.perform(job));
             }
             engine
-                .take_orders()
+                .take_requests()
                 .into_iter()
-                .for_each(|(class, order)| backends.order(class, order));
+                .for_each(|(class, request)| provisioners.send(class, request));
             let due = engine.next_due().filter(|_| writes.len() < MAX_WRITES_AT_ONCE);
             let due = due.map_or(Instant::now() + TICK, Instant::from).min(Instant::now() + TICK);
             tokio::select! {
@@ -96,9 +100,9 @@ impl Office {
                 1.. = inbox.recv_many(&mut reports, BATCH) => {
                     reports.drain(..).for_each(|(node, event)| engine.hear(&node, event));
                 }
-                Some((class, backend)) = answers.recv() => engine.hear_backend(&class, backend),
-                Some(Question { wants_census, answer }) = questions.recv() => {
-                    _ = answer.send(if wants_census { engine.census() } else { Vec::new() });
+                Some((class, answer)) = answers.recv() => engine.hear_provisioner(&class, answer),
+                Some(Question { wants_inventory, answer }) = questions.recv() => {
+                    _ = answer.send(if wants_inventory { engine.inventory_metrics() } else { Vec::new() });
                 }
                 () = sleep_until(due) => {}
             }

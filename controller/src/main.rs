@@ -1,20 +1,46 @@
 //! Lodestone's controller.
 //!
-//! ```text
-//! apiserver ──watches──▶ engine ──▶ index ──▶ decide
-//!     ▲                   │  ▲
-//!     └──────writes───────┘  └──desired state, reports──▶ agents, backends
-//! ```
+//! The modules are layers. Each imports only from those listed before it:
 //!
-//! `index`, `decide` and `engine` do no I/O. `leader` connects them for the length of a term.
+//! | Layer | Its job |
+//! | --- | --- |
+//! | `collections`, `object`, `settings`, `cause`, `write`, `audit` | Types that every layer uses |
+//! | `view` | Parses each object into the fields that decisions read |
+//! | `cache` | Stores the views, and notes what each change affects |
+//! | `provisioning` | Serves classes through other backends, such as MetalLB |
+//! | `ipam` | Gives addresses to claims, and takes them back |
+//! | `attachment` | Decides which workloads have each claim |
+//! | `fleet` | Tracks the agents and their BGP sessions |
+//! | `placement` | Plans each address's ports, and the nodes that announce it |
+//! | `desired` | Builds the desired state that agents are sent |
+//! | `reconcile` | Decides each object's next write, usually of its status |
+//! | `engine` | Feeds changes through the layers above, and schedules the writes |
+//! | `apiserver`, `health`, `agents`, `provisioner_client` | Do the I/O |
+//! | `leader` | Connects the engine to the I/O for one term of leadership |
+//!
+//! `ipam`, `attachment`, `fleet` and `placement` each own the indexes that they add to the cache.
+//! Nothing down to `engine` does I/O or reads a clock, so `simulation` tests it without a cluster.
 
 mod agents;
 mod apiserver;
-mod backends;
-mod decide;
+
+mod attachment;
+mod audit;
+mod cache;
+mod cause;
+mod collections;
+mod desired;
 mod engine;
+mod fleet;
 mod health;
-mod index;
+mod ipam;
+mod placement;
+mod provisioner_client;
+mod provisioning;
+mod reconcile;
+mod settings;
+mod view;
+
 mod leader;
 mod object;
 #[cfg(test)]
@@ -40,8 +66,8 @@ use crate::agents::tls::Keys;
 use crate::apiserver::lease::Candidate;
 use crate::apiserver::{default_class, in_time};
 use crate::health::Metrics;
-use crate::index::Settings;
-use crate::leader::Office;
+use crate::leader::LeaderTask;
+use crate::settings::Settings;
 
 /// Binds claims to public addresses, elects the nodes that attract them, and steers the agents.
 /// Its Lease, Secret and ConfigMap are in the namespace that it runs in.
@@ -132,7 +158,7 @@ async fn main() -> Result<()> {
         max_addresses: args.max_addresses,
         share_percent: args.namespace_share_percent,
     };
-    let office = Office {
+    let task = LeaderTask {
         client: client.clone(),
         settings,
         metrics: metrics.clone(),
@@ -148,7 +174,7 @@ async fn main() -> Result<()> {
         installed.get_or_init(|| ());
         let candidate =
             Candidate::new(Api::default_namespaced(client.clone()), args.identity.clone());
-        campaign(&candidate, &office, terminate.recv()).await
+        campaign(&candidate, &task, terminate.recv()).await
     };
     tokio::select! {
         end = work => end,
@@ -178,7 +204,7 @@ async fn install(client: &Client, args: &Args) {
 }
 
 /// Leads whenever it has the Lease, until `stop`.
-async fn campaign(candidate: &Candidate, office: &Office, stop: impl Future) -> Result<()> {
+async fn campaign(candidate: &Candidate, task: &LeaderTask, stop: impl Future) -> Result<()> {
     let mut stop = std::pin::pin!(stop);
     loop {
         let term = tokio::select! {
@@ -187,15 +213,15 @@ async fn campaign(candidate: &Candidate, office: &Office, stop: impl Future) -> 
         };
         tracing::info!(epoch = term.epoch, "elected leader");
         let mut work = JoinSet::new();
-        work.spawn(office.clone().lead(term.epoch, term.valid_until.subscribe()));
+        work.spawn(task.clone().lead(term.epoch, term.valid_until.subscribe()));
         let stopping = tokio::select! {
             () = candidate.hold(&term) => false,
             Some(end) = work.join_next() => end.map(|()| false).context("the leader's task failed")?,
             _ = &mut stop => true,
         };
         work.shutdown().await;
-        office.leader.send_replace(None);
-        office.metrics.leader.set(0);
+        task.leader.send_replace(None);
+        task.metrics.leader.set(0);
         tracing::info!(epoch = term.epoch, "no longer leading");
         if stopping {
             candidate.resign(&term).await;

@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use super::turns::Turns;
+use super::source_limiter::SourceLimiter;
 use crate::apiserver::in_time;
 
 const AUDIENCE: &str = "lodestone";
@@ -20,7 +20,7 @@ pub struct Authenticator {
     reviews: Api<TokenReview>,
     username: String,
     /// Anyone who can reach the port can ask, and each question goes to the API server.
-    turns: Arc<Turns>,
+    limiter: Arc<SourceLimiter>,
 }
 
 impl Authenticator {
@@ -31,7 +31,7 @@ impl Authenticator {
                 "system:serviceaccount:{}:{SERVICE_ACCOUNT}",
                 client.default_namespace()
             ),
-            turns: Arc::default(),
+            limiter: Arc::default(),
         }
     }
 
@@ -54,7 +54,7 @@ impl Authenticator {
                 in_time(async { Ok(reviews.create(&PostParams::default(), &review).await?) });
             judge(review.await.map_err(unavailable)?.status.unwrap_or_default(), &username)
         };
-        self.turns.take(source.map(|source| source.ip()), review).await.map_err(unavailable)?
+        self.limiter.run(source.map(|source| source.ip()), review).await.map_err(unavailable)?
     }
 }
 

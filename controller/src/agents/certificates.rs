@@ -3,6 +3,8 @@
 //! Each generation is a new CA that signs one server certificate, after which its key is thrown
 //! away. Agents are given a new CA a week before it is used, and keep the old one until the next.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::tz::Offset;
@@ -12,9 +14,11 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
-
-use super::tls;
 
 pub const SECRET: &str = "lodestone-ca";
 pub const SECRET_KEY: &str = "generations.json";
@@ -44,8 +48,19 @@ pub fn read(secret: &Secret) -> Vec<Generation> {
     let stored = secret.data.as_ref().and_then(|data| data.get(SECRET_KEY));
     let mut all: Vec<Generation> =
         stored.and_then(|json| serde_json::from_slice(&json.0).ok()).unwrap_or_default();
-    all.retain(|generation| tls::load(generation).is_ok());
+    all.retain(|generation| load(generation).is_ok());
     all
+}
+
+#[allow(deprecated, reason = "rustls flags ring for its lack of post-quantum key exchange")]
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
+
+pub(super) fn load(generation: &Generation) -> Result<Arc<CertifiedKey>> {
+    let chain = vec![CertificateDer::from_pem_slice(generation.certificate.as_bytes())?];
+    let key = PrivateKeyDer::from_pem_slice(generation.key.as_bytes())?;
+    Ok(CertifiedKey::from_der(chain, key, &provider())?.into())
 }
 
 fn age(created: i64, now: Timestamp) -> SignedDuration {
@@ -97,8 +112,7 @@ mod tests {
     use rustls::RootCertStore;
     use rustls::client::WebPkiServerVerifier;
     use rustls::client::danger::ServerCertVerifier;
-    use rustls::pki_types::pem::PemObject;
-    use rustls::pki_types::{CertificateDer, UnixTime};
+    use rustls::pki_types::UnixTime;
 
     use super::*;
 
@@ -109,9 +123,8 @@ mod tests {
         let served: Vec<_> = served.iter().map(|g| (g.created, der(&g.certificate))).collect();
         let time = UnixTime::since_unix_epoch(Duration::from_secs(now.as_second() as u64));
         let name = SERVER_NAME.try_into().unwrap();
-        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), tls::provider())
-            .build()
-            .unwrap();
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build().unwrap();
         verifier.verify_server_cert(to_serve(&served, now).unwrap(), &[], &name, &[], time).is_ok()
     }
 

@@ -8,8 +8,9 @@ use lodestone_proto::agent::classification::Verdict;
 use serde_json::Value;
 
 use crate::apiserver::untyped;
-use crate::index::{Identity, MIRROR_ANNOTATION, Pod, Selection};
+use crate::attachment::Selection;
 use crate::object::Kind;
+use crate::view::{IdentityView, MIRROR_ANNOTATION, PodView};
 
 pub async fn classify(client: &Client, node: &str, name: &PodName) -> Result<Verdict> {
     if !is_a_name(&name.namespace) || !is_a_name(&name.name) {
@@ -20,7 +21,7 @@ pub async fn classify(client: &Client, node: &str, name: &PodName) -> Result<Ver
     let all = ListParams::default();
     let (pod, identities) = tokio::try_join!(pods.get_opt(&name.name), identities.list(&all))?;
     let identities = identities.into_iter().flat_map(|object| serde_json::from_value(object.json));
-    let identities: Vec<_> = identities.map(Identity::new).collect();
+    let identities: Vec<_> = identities.map(IdentityView::new).collect();
     Ok(pod.map_or(Verdict::Gone, |pod| judge(&pod.json, &identities, node, &name.uid)))
 }
 
@@ -30,9 +31,9 @@ fn is_a_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
 }
 
-pub fn judge(object: &Value, identities: &[Identity], node: &str, uid: &str) -> Verdict {
+pub fn judge(object: &Value, identities: &[IdentityView], node: &str, uid: &str) -> Verdict {
     let is_mirror = object["metadata"]["annotations"][MIRROR_ANNOTATION] == uid;
-    let pod = Pod::read(object).filter(|pod| pod.node == node && (pod.uid == uid || is_mirror));
+    let pod = PodView::read(object).filter(|pod| pod.node == node && (pod.uid == uid || is_mirror));
     let Some(pod) = pod else { return Verdict::Gone };
     let asks = !pod.claims.is_empty() || Selection::of(&pod, identities.iter()).is_some();
     if asks && pod.can_have_identity() { Verdict::HasIdentity } else { Verdict::Ordinary }

@@ -2,11 +2,11 @@
 //! them.
 
 mod auth;
-pub mod board;
 mod certificates;
 pub mod classify;
+pub mod desired_state;
 pub mod discovery;
 pub mod probe_key;
 pub mod server;
+mod source_limiter;
 pub mod tls;
-mod turns;

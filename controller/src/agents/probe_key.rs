@@ -8,7 +8,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
-use super::{discovery, tls};
+use super::{certificates, discovery};
 use crate::apiserver::in_time;
 
 const SECRET: &str = "lodestone-probe-key";
@@ -35,7 +35,10 @@ fn read(secret: &Secret) -> Option<Vec<u8>> {
 fn fill(secret: &mut Secret) -> Result<()> {
     if read(secret).is_none() {
         let mut key = vec![0; LENGTH];
-        tls::provider().secure_random.fill(&mut key).map_err(|_| anyhow!("no random bytes"))?;
+        certificates::provider()
+            .secure_random
+            .fill(&mut key)
+            .map_err(|_| anyhow!("no random bytes"))?;
         secret.data.get_or_insert_default().insert(FIELD.into(), ByteString(key));
     }
     Ok(())

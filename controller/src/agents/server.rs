@@ -1,5 +1,5 @@
 //! The gRPC service. Each agent has one update under way, and gets the next once it has
-//! acknowledged that, so changes gather on the board and not in a queue.
+//! acknowledged that, so changes gather on the desired and not in a queue.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -21,13 +21,11 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::auth::Authenticator;
-use super::board::Board;
 use super::classify::classify;
+use super::desired_state::DesiredStateCache;
 use super::tls;
 use crate::apiserver::in_time;
-use crate::decide::node;
-use crate::decide::node_status::NodeState;
-use crate::engine::AgentEvent;
+use crate::fleet::{AgentEvent, NodeState, link_from_proto};
 use crate::health::Metrics;
 
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(5);
@@ -45,7 +43,7 @@ static SNAPSHOTS_AT_ONCE: Semaphore = Semaphore::const_new(32);
 /// A leader. Its channels close when its term ends.
 #[derive(Clone)]
 pub struct Leader {
-    pub board: watch::Receiver<Board>,
+    pub desired: watch::Receiver<DesiredStateCache>,
     pub events: mpsc::Sender<(String, AgentEvent)>,
 }
 
@@ -157,8 +155,8 @@ impl Session {
     }
 
     async fn tell_facts(&self, facts: &Facts) -> Result<(), Status> {
-        let links = facts.links.iter().cloned().map(node::from_proto).collect();
-        self.tell(AgentEvent::Life(facts.incarnation)).await?;
+        let links = facts.links.iter().cloned().map(link_from_proto).collect();
+        self.tell(AgentEvent::Incarnation(facts.incarnation)).await?;
         self.tell(AgentEvent::Links(links)).await?;
         self.tell(AgentEvent::PodRanges(
             facts.pod_ranges.iter().flat_map(|text| text.parse()).collect(),
@@ -173,15 +171,15 @@ impl Session {
     }
 
     async fn send(&self) -> Result<Infallible, Status> {
-        let (mut board, mut acked) = (self.leader.board.clone(), self.acked.subscribe());
+        let (mut desired, mut acked) = (self.leader.desired.clone(), self.acked.subscribe());
         loop {
             let sent = self.sent.load(Relaxed);
-            let news = board.wait_for(|board| board.revision > sent);
-            let needs_snapshot = news.await.map_err(|_| not_leading())?.needs_snapshot(sent);
-            let turn = if needs_snapshot { SNAPSHOTS_AT_ONCE.acquire().await.ok() } else { None };
+            let newer = desired.wait_for(|desired| desired.revision > sent);
+            let needs_snapshot = newer.await.map_err(|_| not_leading())?.needs_snapshot(sent);
+            let permit = if needs_snapshot { SNAPSHOTS_AT_ONCE.acquire().await.ok() } else { None };
             let (revision, updates) = {
-                let board = board.borrow();
-                (board.revision, board.since(sent, &self.node))
+                let desired = desired.borrow();
+                (desired.revision, desired.since(sent, &self.node))
             };
             self.sent.store(revision, Relaxed);
             let start = Instant::now();
@@ -189,7 +187,7 @@ impl Session {
                 for update in updates {
                     self.updates.send(Ok(update)).await.ok()?;
                 }
-                drop(turn);
+                drop(permit);
                 acked.wait_for(|acked| *acked >= revision).await.ok().map(drop)
             };
             timeout(ACK_TIMEOUT, exchange)

@@ -12,9 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client};
 use rustls::ServerConfig;
-use rustls::crypto::{CryptoProvider, ring};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::net::{TcpListener, TcpStream};
@@ -22,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::certificates::{self, Generation, SECRET};
+use super::certificates::{self, SECRET, load, provider};
 use crate::apiserver::watch;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,17 +57,6 @@ impl ResolvesServerCert for Keys {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         certificates::to_serve(&self.0.read().ok()?, Timestamp::now()).cloned()
     }
-}
-
-#[allow(deprecated, reason = "rustls flags ring for its lack of post-quantum key exchange")]
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    ring::default_provider().into()
-}
-
-pub(super) fn load(generation: &Generation) -> Result<Arc<CertifiedKey>> {
-    let chain = vec![CertificateDer::from_pem_slice(generation.certificate.as_bytes())?];
-    let key = PrivateKeyDer::from_pem_slice(generation.key.as_bytes())?;
-    Ok(CertifiedKey::from_der(chain, key, &provider())?.into())
 }
 
 pub fn incoming(

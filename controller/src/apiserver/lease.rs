@@ -3,14 +3,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::within;
 
 const NAME: &str = "lodestone-controller";
 const EPOCH_ANNOTATION: &str = "network.cozystack.io/epoch";
@@ -53,7 +55,7 @@ impl Candidate {
     pub async fn acquire(&self) -> Term {
         let mut sighting = None;
         loop {
-            match attempt(self.try_acquire(&mut sighting)).await {
+            match within(ATTEMPT_TIMEOUT, self.try_acquire(&mut sighting)).await {
                 Ok(Some(term)) => return term,
                 Ok(None) => {}
                 Err(error) => tracing::warn!("cannot take the Lease: {error:#}"),
@@ -95,7 +97,10 @@ impl Candidate {
             let renewal = async {
                 sleep(RENEW_EVERY).await;
                 let sent = Instant::now();
-                (sent, attempt(self.rewrite(term, Some(self.identity.clone()))).await)
+                (
+                    sent,
+                    within(ATTEMPT_TIMEOUT, self.rewrite(term, Some(self.identity.clone()))).await,
+                )
             };
             match timeout_at(deadline, renewal).await {
                 Ok((sent, Ok(true))) => _ = term.valid_until.send_replace(sent + VALIDITY),
@@ -107,7 +112,7 @@ impl Candidate {
 
     /// Lets a standby take over without waiting.
     pub async fn resign(&self, term: &Term) {
-        if let Err(error) = attempt(self.rewrite(term, None)).await {
+        if let Err(error) = within(ATTEMPT_TIMEOUT, self.rewrite(term, None)).await {
             tracing::warn!("cannot give up the Lease: {error:#}");
         }
     }
@@ -122,8 +127,4 @@ impl Candidate {
         self.api.replace(NAME, &PostParams::default(), &lease).await?;
         Ok(true)
     }
-}
-
-async fn attempt<T>(requests: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(ATTEMPT_TIMEOUT, requests).await.context("the API server did not answer")?
 }

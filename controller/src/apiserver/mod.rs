@@ -31,7 +31,9 @@ pub fn untyped(client: &Client, kind: Kind, namespace: &str) -> Api<Lean> {
 
 /// The client waits for ever on a connection that has gone silent.
 pub async fn in_time<T>(requests: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(REQUEST_TIMEOUT, requests)
-        .await
-        .context("the API server did not answer")?
+    within(REQUEST_TIMEOUT, requests).await
+}
+
+async fn within<T>(limit: Duration, requests: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, requests).await.context("the API server did not answer")?
 }

@@ -8,9 +8,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 
-use super::Subject;
-use crate::decide::{Cause, Decision};
+use super::subject::Subject;
+use crate::cause::Cause;
 use crate::object::Kind;
+use crate::reconcile::Decision;
 use crate::write::Write;
 
 /// Past this, new Events are dropped. Conditions still say what they would have.

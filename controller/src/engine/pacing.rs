@@ -20,7 +20,7 @@ const CREDIT: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// `None` for an object that is gone.
-type Change = (Kind, Key, Option<Value>);
+pub type Change = (Kind, Key, Option<Value>);
 
 #[derive(Default)]
 pub struct Pacing(BTreeMap<String, Pause>);

@@ -3,31 +3,24 @@
 //! Namespaces take turns, so that one with thousands of objects waiting delays another by one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::object::Key;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use super::subject::Subject;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
-const SLOWEST_RETRY: Duration = Duration::from_secs(20);
+const SLOWEST_RETRY: Duration = Duration::from_secs(40);
+const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(FIRST_RETRY)
+    .with_max_delay(SLOWEST_RETRY)
+    .without_max_times();
 /// A class's counts take a pass over its addresses, so changes to them are gathered.
 const CLASS_DELAY: Duration = Duration::from_millis(250);
 /// Likewise an identity's, over its pods.
 const IDENTITY_DELAY: Duration = Duration::from_millis(50);
 /// A peer's counts of routes change with every address.
 const PEER_DELAY: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
-    Class(String),
-    Claim(Key),
-    Address(IpAddr),
-    Service(Key),
-    Node(String),
-    Identity(Key),
-    Peer(String),
-    Pod(Key),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
@@ -39,21 +32,21 @@ pub enum Urgency {
 }
 
 /// The urgency, the round, and the order of arrival.
-type Place = (Urgency, u64, u64);
+type Position = (Urgency, u64, u64);
 
 #[derive(Default)]
 pub struct Queue {
-    ready: BTreeMap<Place, Subject>,
-    queued: BTreeMap<Subject, Place>,
+    ready: BTreeMap<Position, Subject>,
+    queued: BTreeMap<Subject, Position>,
     tickets: u64,
     /// The round that is being served.
     round: u64,
-    /// The last round in which each namespace has a place.
+    /// The last round in which each namespace has a position.
     rounds: BTreeMap<String, u64>,
     busy: BTreeSet<Subject>,
     timers: BTreeSet<(Instant, Subject)>,
     due: BTreeMap<Subject, Instant>,
-    retry_after: BTreeMap<Subject, Duration>,
+    backoffs: BTreeMap<Subject, ExponentialBackoff>,
 }
 
 impl Queue {
@@ -79,11 +72,11 @@ impl Queue {
     pub fn push(&mut self, subject: Subject, urgency: Urgency) {
         if self.queued.get(&subject).is_none_or(|(queued, ..)| urgency < *queued) {
             self.tickets += 1;
-            let place = (urgency, self.next_round(&subject), self.tickets);
-            if let Some(earlier) = self.queued.insert(subject.clone(), place) {
+            let position = (urgency, self.next_round(&subject), self.tickets);
+            if let Some(earlier) = self.queued.insert(subject.clone(), position) {
                 self.ready.remove(&earlier);
             }
-            self.ready.insert(place, subject);
+            self.ready.insert(position, subject);
         }
     }
 
@@ -131,20 +124,20 @@ impl Queue {
         self.busy.insert(subject);
     }
 
-    pub fn rest(&mut self, subject: &Subject) {
-        self.retry_after.remove(subject);
+    pub fn reset_backoff(&mut self, subject: &Subject) {
+        self.backoffs.remove(subject);
     }
 
     pub fn succeed(&mut self, subject: Subject, now: Instant) {
         self.busy.remove(&subject);
-        self.rest(&subject);
+        self.reset_backoff(&subject);
         self.wake(subject, now);
     }
 
     pub fn retry(&mut self, subject: Subject, now: Instant) {
         self.busy.remove(&subject);
-        let delay = self.retry_after.get(&subject).map_or(FIRST_RETRY, |last| *last * 2);
-        self.retry_after.insert(subject.clone(), delay.min(SLOWEST_RETRY));
+        let backoff = self.backoffs.entry(subject.clone()).or_insert_with(|| RETRIES.build());
+        let delay = backoff.next().unwrap_or(SLOWEST_RETRY);
         self.wake_at(subject, now + delay);
     }
 }

@@ -34,7 +34,7 @@ impl Versions {
         unseen
     }
 
-    /// Each of these tells whether it is news.
+    /// Each of these tells whether it is is_newer.
     pub fn seen(&mut self, key: &Key, version: u64) -> bool {
         match &mut self.listing {
             Some(listing) => {
@@ -56,21 +56,21 @@ impl Versions {
     }
 
     pub fn written(&mut self, key: &Key, version: u64, created: bool) -> bool {
-        let news = version > self.watched
+        let is_newer = version > self.watched
             && (created || self.known.contains_key(key))
             && self.advance(key, version);
-        if let Some(listing) = self.listing.as_mut().filter(|_| news) {
+        if let Some(listing) = self.listing.as_mut().filter(|_| is_newer) {
             listing.unseen.remove(key);
         }
-        news
+        is_newer
     }
 
     fn advance(&mut self, key: &Key, version: u64) -> bool {
-        let news = self.known.get(key).is_none_or(|known| *known < version);
-        if news {
+        let is_newer = self.known.get(key).is_none_or(|known| *known < version);
+        if is_newer {
             self.known.insert(key.clone(), version);
         }
-        news
+        is_newer
     }
 }
 

@@ -6,21 +6,26 @@ use serde_json::{Value, json};
 
 use super::cluster::{Cluster, name};
 use super::objects::*;
-use crate::index::{Backend, Trouble};
 use crate::object::Kind;
+use crate::view::{ProvisionerError, ProvisionerState};
 
 const IP: &str = "192.0.2.4";
 
-fn answer(cluster: &mut Cluster, edit: impl FnOnce(&mut Backend)) {
+fn answer(cluster: &mut Cluster, edit: impl FnOnce(&mut ProvisionerState)) {
     let class_uid = cluster.get(Kind::Class, "other")["metadata"]["uid"].as_str().map(String::from);
     let pin = PinRule {
         annotations: [("pin".into(), "{addresses}".into())].into(),
         rival_annotations: vec!["old-pin".into()],
         ..PinRule::default()
     };
-    let mut backend = Backend { class_uid, allocates: true, pin: Some(pin), ..Backend::default() };
+    let mut backend = ProvisionerState {
+        class_uid,
+        allocates: true,
+        pin: Some(pin),
+        ..ProvisionerState::default()
+    };
     edit(&mut backend);
-    cluster.leader.engine.hear_backend(&"other".into(), backend);
+    cluster.leader.engine.hear_provisioner(&"other".into(), backend);
     cluster.settle();
 }
 
@@ -101,8 +106,9 @@ fn a_dual_stack_service_cannot_draw_an_unclaimed_address_from_the_pool() {
 #[test]
 fn a_switch_announces_first_then_fences_and_never_drops_the_pin_or_the_pods() {
     let mut cluster = served();
-    let pooled =
-        |cluster: &mut Cluster| cluster.leader.engine.take_orders()["other"].clone().unwrap().class;
+    let pooled = |cluster: &mut Cluster| {
+        cluster.leader.engine.take_requests()["other"].clone().unwrap().class
+    };
     cluster.patch(Kind::Service, "blue", annotated(json!({SWITCHING_ANNOTATION: "{}"})));
     let shared = with(
         annotated(json!({ALSO_IN_CLASS_ANNOTATION: "other"})),
@@ -146,12 +152,12 @@ fn a_switch_announces_first_then_fences_and_never_drops_the_pin_or_the_pods() {
 #[test]
 fn an_adopted_address_is_handed_out_once_confirmed_and_lost_only_on_its_providers_word() {
     let mut cluster = with_class(&[]);
-    let says = |reservation: Option<&'static str>, trouble| {
-        move |backend: &mut Backend| {
+    let says = |reservation: Option<&'static str>, error| {
+        move |backend: &mut ProvisionerState| {
             let held =
                 reservation.map(|address| Reservation { address: address.into(), in_use: false });
-            (backend.allocates, backend.reservations, backend.trouble) =
-                (false, [("id".into(), held)].into(), trouble);
+            (backend.allocates, backend.reservations, backend.error) =
+                (false, [("id".into(), held)].into(), error);
         }
     };
     answer(&mut cluster, |backend| backend.allocates = false);
@@ -161,7 +167,7 @@ fn an_adopted_address_is_handed_out_once_confirmed_and_lost_only_on_its_provider
     answer(&mut cluster, says(Some(IP), None));
     assert_eq!(cluster.outcome("web"), IP);
 
-    answer(&mut cluster, says(Some(IP), Some(Trouble::Failed("throttled".into()))));
+    answer(&mut cluster, says(Some(IP), Some(ProvisionerError::Failed("throttled".into()))));
     assert_eq!(phase(&cluster), "Bound");
     for gone in [None, Some("192.0.2.9")] {
         answer(&mut cluster, says(gone, None));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use lodestone_api::Link;
+use lodestone_api::NodeLink;
 use lodestone_api::address::object_name;
 use lodestone_proto::agent::{Address, L2, Pod};
 use serde_json::{Value, json};
@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 use super::objects::*;
 use super::replica::Replica;
 use super::store::{Store, key_of};
-use crate::decide::fleet::PATIENCE;
-use crate::engine::AgentEvent;
+use crate::fleet::{AgentEvent, RECONNECT_GRACE};
 use crate::object::{Key, Kind};
 
 pub struct Cluster {
@@ -65,7 +64,7 @@ impl Cluster {
         self.hear(node, AgentEvent::Left);
     }
 
-    pub fn report(&mut self, node: &str, links: Vec<Link>) {
+    pub fn report(&mut self, node: &str, links: Vec<NodeLink>) {
         self.hear(node, AgentEvent::Links(links));
     }
 
@@ -75,15 +74,20 @@ impl Cluster {
     }
 
     /// Until the agents that are away are overdue.
-    pub fn lose_patience(&mut self) {
-        self.leader.now.monotonic += PATIENCE;
+    pub fn outlast_reconnect_grace(&mut self) {
+        self.leader.now.monotonic += RECONNECT_GRACE;
         self.settle();
     }
 
     /// A new leader writes nothing and streams the same, before its agents connect and after.
     pub fn assert_survives_a_new_leader(&mut self) {
         let state = |Self { store, leader, .. }: &Self| {
-            (store.version, leader.streamed.clone(), leader.pods.clone(), leader.lives.clone())
+            (
+                store.version,
+                leader.streamed.clone(),
+                leader.pods.clone(),
+                leader.incarnations.clone(),
+            )
         };
         let (before, agents) = (state(self), self.answering.clone());
         self.replace_leader();

@@ -1,6 +1,6 @@
 //! Which node holds an address, and when its claim is Ready.
 
-use lodestone_api::Link;
+use lodestone_api::NodeLink;
 use serde_json::json;
 
 use super::cluster::Cluster;
@@ -92,7 +92,7 @@ fn a_restarting_agent_moves_nothing() {
     let mut cluster = served();
     cluster.disconnect("node1");
     assert_eq!(state(&cluster), ("node1", "Serving"));
-    cluster.report("node1", vec![Link { hook: None, ..uplink("node1") }]);
+    cluster.report("node1", vec![NodeLink { hook: None, ..uplink("node1") }]);
     cluster.report("node1", vec![uplink("node1")]);
     cluster.connect("node1");
     assert_eq!(state(&cluster), ("node1", "Serving"));

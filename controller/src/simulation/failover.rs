@@ -8,7 +8,7 @@ use serde_json::json;
 use super::cluster::Cluster;
 use super::election::{IP, parameters, served, state};
 use super::objects::*;
-use crate::engine::AgentEvent;
+use crate::fleet::AgentEvent;
 use crate::object::Kind;
 
 fn standbys(cluster: &Cluster) -> Vec<String> {
@@ -55,11 +55,14 @@ fn a_takeover_is_recorded_and_the_node_that_returns_takes_nothing_back() {
 
     cluster.connect("node1");
     assert_eq!(standbys(&cluster), [&*second], "it has not reported a new life");
-    cluster.hear("node1", AgentEvent::Life(2));
+    cluster.hear("node1", AgentEvent::Incarnation(2));
     assert_eq!((cluster.holder(IP), standbys(&cluster)), (&*first, vec![second, "node1".into()]));
-    assert_eq!((cluster.l2(IP).standbys[1].incarnation, cluster.leader.lives["node1"]), (2, 2));
-    cluster.hear("node1", AgentEvent::Life(0));
-    assert_eq!(cluster.leader.lives["node1"], 2);
+    assert_eq!(
+        (cluster.l2(IP).standbys[1].incarnation, cluster.leader.incarnations["node1"]),
+        (2, 2)
+    );
+    cluster.hear("node1", AgentEvent::Incarnation(0));
+    assert_eq!(cluster.leader.incarnations["node1"], 2);
 }
 
 #[test]
@@ -74,7 +77,7 @@ fn the_second_standby_takes_over_when_the_first_is_gone_too() {
 fn a_holder_that_reports_a_new_life_has_been_succeeded() {
     let mut cluster = served();
     let first = standbys(&cluster).remove(0);
-    cluster.hear("node1", AgentEvent::Life(2));
+    cluster.hear("node1", AgentEvent::Incarnation(2));
     assert_eq!((cluster.holder(IP), cluster.l2(IP).holder_incarnation), (&*first, 0));
 }
 
@@ -87,16 +90,16 @@ fn a_takeover_counts_only_from_a_standby_that_has_the_present_list() {
     cluster.hear("node2", takeover(old));
     cluster.hear("node5", takeover(cluster.leader.revision));
     cluster.hear("node1", takeover(cluster.leader.revision));
-    assert_eq!((cluster.holder(IP), cluster.leader.lives["node1"]), ("node1", 0));
+    assert_eq!((cluster.holder(IP), cluster.leader.incarnations["node1"]), ("node1", 0));
 }
 
 #[test]
 fn a_standby_that_was_lost_is_listed_again_behind_the_others() {
     let mut cluster = served();
     let [first, second] = standbys(&cluster).try_into().unwrap();
-    cluster.hear(&first, AgentEvent::Life(1));
+    cluster.hear(&first, AgentEvent::Incarnation(1));
     assert_eq!(standbys(&cluster), [&*second]);
-    cluster.hear(&first, AgentEvent::Life(2));
+    cluster.hear(&first, AgentEvent::Incarnation(2));
     assert_eq!((cluster.holder(IP), standbys(&cluster)), ("node1", vec![second, first]));
 }
 
@@ -108,7 +111,7 @@ fn a_standby_is_replaced_when_its_agent_is_overdue_and_not_when_it_restarts() {
     let before = standbys(&cluster);
     cluster.disconnect(&before[0]);
     assert_eq!(standbys(&cluster), before);
-    cluster.lose_patience();
+    cluster.outlast_reconnect_grace();
     assert_eq!(standbys(&cluster), [&*before[1], "node4", "node5"]);
 }
 
@@ -118,7 +121,7 @@ fn a_holder_that_has_lost_only_the_control_plane_keeps_its_address() {
     let version = cluster.store.version;
     cluster.disconnect("node1");
     cluster.patch(Kind::Node, "node1", readiness(false));
-    cluster.lose_patience();
+    cluster.outlast_reconnect_grace();
     assert_eq!((state(&cluster), cluster.store.version), (("node1", "Serving"), version + 1));
 }
 
@@ -137,7 +140,7 @@ fn a_holder_that_is_silent_to_all_loses_its_address_though_no_node_could_declare
         cluster.disconnect("node1");
         cluster.patch(Kind::Node, "node1", readiness(false));
         assert_eq!(cluster.holder(IP), "node1");
-        cluster.lose_patience();
+        cluster.outlast_reconnect_grace();
         assert_eq!(cluster.holder(IP), if is_last { "node1" } else { "node2" });
         goes_unheard(&mut cluster);
         assert_eq!(state(&cluster), ("node2", "Serving"));
@@ -191,7 +194,7 @@ fn a_new_claim_does_not_wait_for_a_thousand_takeovers_to_be_recorded() {
     let unrecorded = |cluster: &Cluster| {
         cluster.store.all(Kind::PublicIP).filter(|p| p["status"]["nodes"][0] == "node1").count()
     };
-    cluster.leader.engine.hear(&"node1".into(), AgentEvent::Life(1));
+    cluster.leader.engine.hear(&"node1".into(), AgentEvent::Incarnation(1));
     (0..10).for_each(|_| _ = cluster.leader.step(&mut cluster.store));
     assert!(unrecorded(&cluster) < 1000);
     cluster.store.create(Kind::Claim, object(TENANT, "new", json!({})));

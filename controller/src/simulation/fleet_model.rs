@@ -16,10 +16,9 @@ use super::model::for_each_seed;
 use super::objects::*;
 use super::replica::Replica;
 use crate::agents::classify::judge;
-use crate::decide::fleet::PATIENCE;
-use crate::engine::AgentEvent;
-use crate::index::Identity;
+use crate::fleet::{AgentEvent, RECONNECT_GRACE};
 use crate::object::{Key, Kind};
+use crate::view::IdentityView;
 
 const ALL_NODES: [&str; 5] = ["node1", "node2", "node3", "node4", "node5"];
 const CLAIMS: [&str; 4] = ["c0", "c1", "c2", "c3"];
@@ -28,7 +27,7 @@ const STEPS: usize = 600;
 struct World {
     random: Rng,
     cluster: Cluster,
-    lives: BTreeMap<&'static str, u64>,
+    incarnations: BTreeMap<&'static str, u64>,
     /// What the leader streamed when the model last looked.
     seen: BTreeMap<IpAddr, Arc<Address>>,
     /// Nodes whose agents were overdue, so that a write to replace them may be under way.
@@ -44,12 +43,12 @@ impl World {
             cluster.claim_in(TENANT, claim, json!({"sharing": "Shared"}));
         }
         cluster.workload("web", CLAIMS[0], "10.1.0.1", "node2");
-        let (seen, lives) =
+        let (seen, incarnations) =
             (cluster.leader.streamed.clone(), ALL_NODES.map(|node| (node, 0)).into());
         Self {
             random: Rng::with_seed(seed),
             cluster,
-            lives,
+            incarnations,
             seen,
             doubted: [].into(),
             takeovers: 0,
@@ -58,7 +57,7 @@ impl World {
 
     fn attracting<'a>(&self, address: &'a Address) -> Option<&'a str> {
         succession::holder(address.l2.as_ref()?, |node| {
-            self.lives.get(node).map_or(0, |life| *life)
+            self.incarnations.get(node).map_or(0, |life| *life)
         })
     }
 
@@ -73,7 +72,7 @@ impl World {
         };
         let taken_over = self.seen.iter().filter(|(_, a)| is_taken(a)).map(|(ip, _)| *ip).collect();
         let revision = self.cluster.leader.revision;
-        self.tell(node, AgentEvent::Life(self.lives[node]));
+        self.tell(node, AgentEvent::Incarnation(self.incarnations[node]));
         self.tell(node, AgentEvent::Acked { revision, problems: [].into(), taken_over });
         if self.cluster.answering.insert(node.into()) {
             self.tell(node, AgentEvent::Joined);
@@ -81,20 +80,21 @@ impl World {
     }
 
     fn revive(&mut self, node: &'static str) {
-        if is_lost(self.lives[node]) {
-            self.lives.insert(node, (self.lives.values().max().unwrap() | 1) + 1);
+        if is_lost(self.incarnations[node]) {
+            self.incarnations.insert(node, (self.incarnations.values().max().unwrap() | 1) + 1);
         }
     }
 
     fn step(&mut self) {
-        let Self { random, cluster, lives, .. } = self;
+        let Self { random, cluster, incarnations, .. } = self;
         let (node, claim) = (random.choice(ALL_NODES).unwrap(), random.choice(CLAIMS).unwrap());
         let name = format!("x{}", random.u8(..5));
         let (key, store) = (Key::new(TENANT, &name), &mut cluster.store);
-        let (is_alive, is_connected) = (!is_lost(lives[node]), cluster.answering.contains(node));
+        let (is_alive, is_connected) =
+            (!is_lost(incarnations[node]), cluster.answering.contains(node));
         match random.u8(..100) {
-            0..3 if lives.values().filter(|life| is_lost(**life)).count() < 2 => {
-                _ = lives.insert(node, lives[node] | 1)
+            0..3 if incarnations.values().filter(|life| is_lost(**life)).count() < 2 => {
+                _ = incarnations.insert(node, incarnations[node] | 1)
             }
             3..9 => self.revive(node),
             9..11 if cluster.answering.remove(node) => self.tell(node, AgentEvent::Left),
@@ -106,7 +106,7 @@ impl World {
                 )
             }
             13 => {
-                cluster.leader.now.monotonic += PATIENCE;
+                cluster.leader.now.monotonic += RECONNECT_GRACE;
                 self.doubted
                     .extend(ALL_NODES.iter().filter(|node| !cluster.answering.contains(**node)));
             }
@@ -152,13 +152,13 @@ impl World {
             let announced =
                 |address: &Address| address.l2.clone().filter(|l2| !l2.holder.is_empty());
             let Some((was, now)) = announced(old).zip(announced(new)) else { continue };
-            if self.lives[&*was.holder] == was.holder_incarnation {
+            if self.incarnations[&*was.holder] == was.holder_incarnation {
                 let holders = [&was, &now].map(|l2| (&l2.holder, l2.holder_incarnation));
                 assert_eq!(holders[0], holders[1], "{ip} left a node that was never lost");
             }
             // A standby that serves stays, if the controller could know of it.
             let serving = self.attracting(old).unwrap();
-            let is_fresh = |s: &&Standby| s.incarnation == self.lives[serving];
+            let is_fresh = |s: &&Standby| s.incarnation == self.incarnations[serving];
             if was.standbys.iter().filter(is_fresh).any(|s| s.node == serving)
                 && !self.doubted.contains(serving)
             {
@@ -166,7 +166,7 @@ impl World {
                     self.attracting(new),
                     Some(serving),
                     "{:?}\n{was:?}\n{now:?}",
-                    self.lives
+                    self.incarnations
                 );
             }
             self.takeovers += usize::from(was.holder != now.holder);
@@ -198,7 +198,7 @@ fn an_address_moves_only_when_its_node_is_lost_and_every_pod_is_accounted_for() 
             assert!(
                 l2.standbys
                     .iter()
-                    .all(|standby| standby.incarnation == world.lives[&*standby.node])
+                    .all(|standby| standby.incarnation == world.incarnations[&*standby.node])
             );
             let senders = leader.pods.values().filter(|pod| pod.leaves_as.contains(&address.ip));
             let granted = address.grants.iter().map(|grant| &grant.node);
@@ -207,7 +207,7 @@ fn an_address_moves_only_when_its_node_is_lost_and_every_pod_is_accounted_for() 
             assert_eq!(senders.map(|pod| &pod.node).collect::<BTreeSet<_>>(), served);
         }
         let identities: Vec<_> =
-            store.typed(Kind::Identity).into_iter().map(Identity::new).collect();
+            store.typed(Kind::Identity).into_iter().map(IdentityView::new).collect();
         let with_identity = store.all(Kind::Pod).filter_map(|pod| {
             let (node, uid) = (pod["spec"]["nodeName"].as_str()?, pod["metadata"]["uid"].as_str()?);
             (judge(pod, &identities, node, uid) == Verdict::HasIdentity).then_some(uid)

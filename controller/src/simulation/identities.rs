@@ -9,9 +9,9 @@ use super::election::{IP, claimed, state};
 use super::objects::*;
 use super::replica::{CONFIGURED_NETWORK, OWN_NAMESPACE};
 use crate::agents::classify::judge;
-use crate::engine::AgentEvent;
-use crate::index::{Identity, MIRROR_ANNOTATION};
+use crate::fleet::AgentEvent;
 use crate::object::Kind;
+use crate::view::{IdentityView, MIRROR_ANNOTATION};
 
 fn with_nat() -> Cluster {
     let mut cluster = claimed();
@@ -216,7 +216,7 @@ fn a_namespace_is_guarded_while_anything_in_it_may_give_a_pod_an_identity() {
 
 #[test]
 fn a_pod_is_classified_only_for_its_own_node_and_uid() {
-    let nat = [Identity::new(serde_json::from_value(identity("nat", "web")).unwrap())];
+    let nat = [IdentityView::new(serde_json::from_value(identity("nat", "web")).unwrap())];
     let unselected = json!({"metadata": {"labels": null}});
     let mirror = json!({"metadata": {"uid": "other", "annotations": {MIRROR_ANNOTATION: "uid"}}});
     for (patch, expected) in [

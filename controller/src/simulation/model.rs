@@ -13,8 +13,8 @@ use super::objects::*;
 use super::replica::Replica;
 use super::store::{Store, key_of};
 use crate::engine::Job;
-use crate::index::{ClaimExt, PublicIPExt};
 use crate::object::{Key, Kind};
+use crate::view::{ClaimExt, PublicIPExt};
 use crate::write::Outcome;
 
 const RANGES: [&str; 2] = ["192.0.2.1-192.0.2.5", "2001:db8::1-2001:db8::3"];

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::cluster::Cluster;
 use super::objects::*;
-use crate::engine::AgentEvent;
+use crate::fleet::AgentEvent;
 use crate::object::{Key, Kind};
 
 const IP: &str = "203.0.113.128";

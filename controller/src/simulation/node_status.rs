@@ -4,8 +4,7 @@ use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::election::claimed;
-use crate::decide::node_status::NodeState;
-use crate::engine::AgentEvent;
+use crate::fleet::{AgentEvent, NodeState};
 use crate::object::Kind;
 
 fn report(cluster: &mut Cluster, pod_network: &str, faults: &[&str]) -> Value {

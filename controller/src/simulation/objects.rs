@@ -1,7 +1,7 @@
 //! The objects that simulations start from.
 
 use lodestone_api::address::object_name;
-use lodestone_api::{CLAIM_ANNOTATION, DEFAULT_CLASS_ANNOTATION, Hook, Link};
+use lodestone_api::{CLAIM_ANNOTATION, DEFAULT_CLASS_ANNOTATION, Hook, NodeLink};
 use serde_json::{Value, json};
 
 use super::store::Store;
@@ -90,18 +90,18 @@ pub fn cordon(cordoned: bool) -> Value {
     json!({"spec": {"unschedulable": cordoned}})
 }
 
-pub fn link(name: &str, address: &str, gateway: &str) -> Link {
-    Link {
+pub fn link(name: &str, address: &str, gateway: &str) -> NodeLink {
+    NodeLink {
         name: name.into(),
         addresses: vec![address.into()],
         gateways: vec![gateway.into()],
         hook: Some(Hook::Xdp),
-        ..Link::default()
+        ..NodeLink::default()
     }
 }
 
 /// `nodeN` is 203.0.113.1N, behind the gateway 203.0.113.1.
-pub fn uplink(node: &str) -> Link {
+pub fn uplink(node: &str) -> NodeLink {
     link("eth0", &format!("203.0.113.1{}/24", node.trim_start_matches("node")), "203.0.113.1")
 }
 

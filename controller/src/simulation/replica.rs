@@ -12,8 +12,8 @@ use prost::Message;
 
 use super::store::Store;
 use crate::engine::{Engine, Job, Now};
-use crate::index::Settings;
 use crate::object::Kind;
+use crate::settings::Settings;
 use crate::write::Outcome;
 
 pub const OWN_NAMESPACE: &str = "lodestone-system";
@@ -32,7 +32,7 @@ pub struct Replica {
     pub pods: BTreeMap<String, Arc<Pod>>,
     pub peers: BTreeMap<String, Arc<Peer>>,
     pub policies: BTreeMap<String, Arc<RoutePolicy>>,
-    pub lives: BTreeMap<String, u64>,
+    pub incarnations: BTreeMap<String, u64>,
     pub networks: BTreeSet<String>,
     pub guarded: BTreeMap<String, Selectors>,
     watched: BTreeMap<Kind, usize>,
@@ -54,7 +54,7 @@ impl Replica {
             pods: BTreeMap::new(),
             peers: BTreeMap::new(),
             policies: BTreeMap::new(),
-            lives: BTreeMap::new(),
+            incarnations: BTreeMap::new(),
             networks: BTreeSet::new(),
             guarded: BTreeMap::new(),
             watched: BTreeMap::new(),
@@ -103,13 +103,13 @@ impl Replica {
         self.peers.extend(changes.peers.into_iter().filter_map(|(name, peer)| Some((name, peer?))));
         self.policies
             .extend(changes.policies.into_iter().filter_map(|(name, new)| Some((name, new?))));
-        self.lives.extend(
+        self.incarnations.extend(
             changes.nodes.into_iter().filter_map(|(name, node)| Some((name, node?.incarnation))),
         );
         for (network, listed) in changes.networks {
             let (set, network) = (&mut self.networks, network.to_string());
-            let is_news = if listed { set.insert(network) } else { set.remove(&network) };
-            assert!(is_news, "it is no change");
+            let is_changed = if listed { set.insert(network) } else { set.remove(&network) };
+            assert!(is_changed, "it is no change");
         }
         for (namespace, selectors) in changes.guarded {
             assert_ne!(self.guarded.remove(&namespace), selectors, "it is no change");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::cluster::{Cluster, name};
 use super::objects::*;
 use super::replica::OWN_NAMESPACE;
-use crate::engine::AgentEvent;
+use crate::fleet::AgentEvent;
 use crate::object::Kind;
 
 const IP: &str = "198.51.100.128";

@@ -1,0 +1,41 @@
+//! The Services that are too large to be served. Each check is quick, whatever the Service's size.
+
+use lodestone_api::Reason;
+use lodestone_proto::limits::{PORTS_OF_A_CLAIM, SOURCE_RANGES_OF_A_SERVICE};
+
+use crate::cache::Cache;
+use crate::cause::Cause;
+use crate::object::Key;
+use crate::view::ServiceView;
+
+/// Endpoints and ports, in all of a Service's EndpointSlices. Each change to one reads them all.
+const MAX_LISTED: usize = 100_000;
+
+/// `ports` counts those of the claim's Services that have passed.
+pub fn check(cache: &Cache, service: &ServiceView, ports: &mut usize) -> Result<(), Cause> {
+    let slices = cache.workloads.slices_of(&Key::of(&service.metadata));
+    let listed: usize = slices.map(|slice| slice.endpoints.len() + slice.ports.len()).sum();
+    if *ports + service.ports.len() > PORTS_OF_A_CLAIM {
+        let message = format!(
+            "It has {} ports, and the Services that name one claim may have {PORTS_OF_A_CLAIM} in \
+             all. Use fewer, or give a pod the whole address.",
+            service.ports.len()
+        );
+        Err(Cause::new(Reason::TooManyPorts, message))
+    } else if service.has_too_many_source_ranges() {
+        let message = format!(
+            "Its source ranges come to more than {SOURCE_RANGES_OF_A_SERVICE} networks, so no \
+             client is served. List fewer, as CIDRs."
+        );
+        Err(Cause::new(Reason::TooManySourceRanges, message))
+    } else if listed > MAX_LISTED {
+        let message = format!(
+            "Its EndpointSlices list more than {MAX_LISTED} endpoints and ports. Split it into \
+             several Services."
+        );
+        Err(Cause::new(Reason::TooManyEndpoints, message))
+    } else {
+        *ports += service.ports.len();
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! The watched objects, with the look-ups that more than one kind of decision needs.
+//!
+//! Each part updates itself, and records in [`Affected`] what has to be decided again. Decisions only
+//! read the cache.
+
+mod affected;
+mod departed;
+mod inventory;
+mod networks;
+mod nodes;
+mod workloads;
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+pub use self::affected::Affected;
+pub use self::inventory::Inventory;
+use self::networks::Networks;
+pub use self::nodes::Nodes;
+pub use self::workloads::Workloads;
+use crate::object::Key;
+use crate::settings::Settings;
+use crate::view::pool;
+
+#[derive(Default)]
+pub struct Cache {
+    pub settings: Settings,
+    pub inventory: Inventory,
+    pub workloads: Workloads,
+    pub nodes: Nodes,
+    pub networks: Networks,
+}
+
+impl Cache {
+    /// Whether agents are told of `network`: a known one, or a pod's address outside them all.
+    pub fn is_internal_network(&self, network: &IpNet) -> bool {
+        let ip = network.addr();
+        self.networks.internal.contains(network)
+            || *network == ip.into()
+                && !self.networks.internal_addresses.contains(ip)
+                && self.workloads.is_pod_address(ip)
+    }
+
+    /// It is not a pod's, a Service's, a node's or a gateway's, nor a public address.
+    pub fn is_outside(&self, ip: IpAddr) -> bool {
+        let inside = [
+            &self.networks.internal_addresses,
+            &self.networks.infrastructure,
+            &self.inventory.taken,
+        ];
+        !inside.iter().any(|set| set.contains(ip)) && !self.workloads.is_pod_address(ip)
+    }
+
+    /// A node, a gateway, a pod or a Service has it, or may get it.
+    pub fn is_cluster_address(&self, ip: IpAddr) -> bool {
+        self.networks.infrastructure.contains(ip)
+            || self.networks.cluster_ranges.contains(ip)
+            || self.workloads.is_in_pod_network(ip)
+    }
+
+    /// The network, or a Service that did not get it from us, uses `ip`.
+    pub fn is_used_elsewhere(&self, ip: IpAddr) -> bool {
+        self.is_cluster_address(ip)
+            || self.workloads.services_by_foreign_address.get(&ip).next().is_some()
+    }
+
+    /// New pods there must not start unless the controller has said what they leave as.
+    pub fn is_guarded(&self, namespace: &str) -> bool {
+        let all = || Key::all_in(namespace);
+        namespace != self.settings.namespace
+            && (self.inventory.claims.range(all()).next().is_some()
+                || self.workloads.identities.range(all()).next().is_some()
+                || self.workloads.pods_by_claim.range(all()).next().is_some())
+    }
+
+    /// Rebuilds the networks and the pools, which depend on many objects, once after a batch of changes.
+    pub fn refresh(&mut self, affected: &mut Affected) {
+        let Self { settings, inventory, workloads, nodes, networks } = self;
+        nodes.refresh_links(affected);
+        let network_changed = affected.elections
+            && (networks.refresh_infrastructure(nodes, workloads)
+                | networks.refresh_internal(nodes, workloads, settings, affected));
+        if affected.class_specs || network_changed {
+            let used = [&networks.infrastructure, &networks.cluster_ranges];
+            inventory.pools = pool::pools(&inventory.classes, used);
+            affected.classes.extend(inventory.classes.keys().cloned());
+            affected.addresses.extend(inventory.public_ips.keys());
+            affected.waiting_claims = true;
+        }
+    }
+}

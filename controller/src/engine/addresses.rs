@@ -1,0 +1,103 @@
+//! Plans the affected addresses again, and queues the writes that their new plans call for.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use lodestone_api::condition::READY;
+
+use super::now::Now;
+use super::pacing::Pacing;
+use super::queue::Urgency;
+use super::scheduler::Scheduler;
+use super::state::State;
+use super::subject::Subject;
+use crate::cache::Affected;
+use crate::desired::{Changes, outbound};
+use crate::object::Kind;
+use crate::placement::{AddressPlan, planner};
+use crate::view::PublicIPExt;
+
+/// One pass over the affected addresses.
+pub struct AddressPass<'a> {
+    pub state: &'a mut State,
+    pub scheduler: &'a mut Scheduler,
+    pub pacing: &'a mut Pacing,
+    /// Counts the addresses that standbys have taken over.
+    pub takeovers: &'a mut u64,
+}
+
+impl AddressPass<'_> {
+    pub fn run(&mut self, affected: &mut Affected, changes: &mut Changes, now: Now) {
+        let is_first = changes.revision == 1;
+        let mut addresses = Vec::from_iter(&affected.plans | &affected.addresses);
+        if is_first {
+            // What the last leader had found room for gets it again.
+            let inventory = &self.state.cache.inventory;
+            let claim = |ip: &IpAddr| inventory.claim_of(inventory.public_ips.get(ip)?);
+            addresses.sort_by_cached_key(|ip| !claim(ip).is_some_and(|claim| claim.is(READY)));
+        }
+        let mut waiting = BTreeSet::new();
+        for ip in addresses {
+            let draw = |state: &State| {
+                state.placements.plans.get(&ip).and_then(AddressPlan::draw).cloned()
+            };
+            let (before, is_changed) = (draw(self.state), affected.addresses.contains(&ip));
+            self.plan_address(ip, affected, changes, now);
+            let after = draw(self.state).unwrap_or_default();
+            if is_changed && !is_first {
+                self.pacing.charge(&after.namespace, after.load, now.monotonic);
+            }
+            if let Some(before) =
+                before.filter(|before| before.load.least(after.load) != before.load)
+            {
+                waiting.extend(self.state.placements.shares.waiting(&before.namespace));
+            }
+        }
+        waiting.into_iter().for_each(|ip| self.plan_address(ip, affected, changes, now));
+    }
+
+    fn plan_address(
+        &mut self,
+        ip: IpAddr,
+        affected: &mut Affected,
+        changes: &mut Changes,
+        now: Now,
+    ) {
+        /// What statuses show of the address, apart from a change of holder or standbys.
+        fn shown(plan: Option<&AddressPlan>) -> impl PartialEq {
+            let serving = plan.and_then(|plan| plan.serving.as_ref());
+            serving.map(|s| (&s.workloads, s.elected.is_some(), &s.blocks, &s.unready, &s.shortage))
+        }
+        let State { cache, selections, fleet, placements, .. } = self.state;
+        let plan = planner::plan(cache, selections, fleet, placements, ip, changes.revision);
+        let old = placements.set_plan(ip, plan);
+        let (old, new) = (old.as_ref(), placements.plans.get(&ip));
+        let [before, after] = [old, new].map(|plan| plan.map(|plan| &plan.address));
+        let milestone = new.and_then(|plan| plan.serving.as_ref()).map(|serving| serving.milestone);
+        if before != after || milestone == Some(changes.revision) {
+            changes.addresses.push((ip, after.cloned()));
+        }
+        outbound::touch_pods(selections, [old, new], affected);
+        let Some(public_ip) = cache.inventory.public_ips.get(&ip) else { return };
+        if shown(old) != shown(new) {
+            affected.addresses.insert(ip);
+            affected.claims.extend(public_ip.claim_key());
+        }
+        let Some(serving) = new.and_then(|plan| plan.serving.as_ref()) else { return };
+        if serving.blocks.as_ref() != public_ip.port_blocks() {
+            self.scheduler.queue.push(Subject::Address(ip), Urgency::Urgent);
+        } else if old
+            .and_then(|old| old.serving.as_ref())
+            .map(|old| (&old.elected, &old.announcers))
+            != Some((&serving.elected, &serving.announcers))
+        {
+            self.scheduler.queue.push(Subject::Address(ip), Urgency::Background);
+        }
+        if let Some((cause, claim)) =
+            serving.takeover.as_ref().zip(cache.inventory.claim_of(public_ip))
+        {
+            *self.takeovers += 1;
+            self.scheduler.events.emit(Kind::Claim, &claim.metadata, "Warning", cause, now.wall);
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Tainted nodes that have lost their agent's pod. A DaemonSet deletes a pod before it makes the
+//! next, and to lift the taint in between would let every waiting pod onto the node.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::fleet::{NewNodes, Taints};
+
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct AgentGrace {
+    deadlines: BTreeMap<String, Instant>,
+}
+
+impl AgentGrace {
+    /// Until when another agent pod is waited for, if one is.
+    pub fn wait(&mut self, new_nodes: &NewNodes, node: &str, now: Instant) -> Option<Instant> {
+        let is_tainted = new_nodes.taints.get(node).is_some_and(Taints::is_automatic);
+        if !is_tainted || new_nodes.gets_agent(node) {
+            self.deadlines.remove(node);
+            return None;
+        }
+        let deadline = *self.deadlines.entry(node.into()).or_insert(now + GRACE);
+        (now < deadline).then_some(deadline)
+    }
+}

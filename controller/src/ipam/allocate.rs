@@ -1,0 +1,72 @@
+//! Which free address a claim gets.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use lodestone_api::address::IpFamily;
+use lodestone_api::{PublicIPClaim, Reason};
+
+use super::index::AllocationIndex;
+use super::{classes, limits};
+use crate::cache::Cache;
+use crate::cause::Cause;
+use crate::view::{ClaimExt, PublicIPExt};
+
+/// Whether `class` could hand out `ip`, as an Available PublicIP or from its ranges.
+pub fn is_free(cache: &Cache, class: &str, ip: IpAddr) -> bool {
+    let free = match cache.inventory.public_ips.get(&ip) {
+        Some(public_ip) => {
+            public_ip.is_available()
+                && public_ip.spec.class_name == class
+                && cache.inventory.is_confirmed(ip, public_ip)
+        }
+        None => {
+            !cache.inventory.taken.contains(ip) && cache.inventory.pools[class].usable.contains(ip)
+        }
+    };
+    free && !cache.is_used_elsewhere(ip)
+}
+
+/// The other claims that name `ip` or have chosen it.
+pub fn rivals<'a>(
+    cache: &'a Cache,
+    claim: &'a PublicIPClaim,
+    ip: IpAddr,
+) -> impl Iterator<Item = &'a PublicIPClaim> {
+    let all = cache.inventory.claims_by_address.get(&ip).map(|key| &cache.inventory.claims[key]);
+    all.filter(|other| other.metadata.uid != claim.metadata.uid)
+}
+
+/// Takes an Available PublicIP first, then the lowest address that has not been freed lately, and
+/// last the one that was freed longest ago.
+pub fn choose(
+    cache: &Cache,
+    allocations: &AllocationIndex,
+    claim: &PublicIPClaim,
+    class: &str,
+    family: IpFamily,
+) -> Result<IpAddr, Cause> {
+    let usable = &cache.inventory.pools[class].usable;
+    let freed: Vec<_> = classes::recently_freed(&cache.inventory.classes[class]).collect();
+    let is_freed: BTreeSet<_> = freed.iter().collect();
+    let is_spoken_for = |ip| {
+        rivals(cache, claim, ip).any(|other| {
+            other.chosen().any(|chosen| chosen == ip) || limits::holds_back(cache, other, class, ip)
+        })
+    };
+    (allocations.available_by_class.get(class).copied())
+        .chain(
+            usable
+                .without(&allocations.taken_or_chosen, family)
+                .filter(|ip| !is_freed.contains(ip)),
+        )
+        .chain(freed.iter().copied())
+        .find(|ip| IpFamily::of(*ip) == family && is_free(cache, class, *ip) && !is_spoken_for(*ip))
+        .ok_or_else(|| {
+            let message = format!(
+                "Class {class} has no free {family} address. The claim binds when one is freed, or \
+                 when an admin adds addresses."
+            );
+            Cause::new(Reason::Exhausted, message)
+        })
+}

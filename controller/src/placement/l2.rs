@@ -1,0 +1,94 @@
+//! Plans which node answers ARP or NDP for an address, and on which links.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use lodestone_api::Reason;
+use lodestone_failover::succession;
+use lodestone_proto::agent as proto;
+
+use super::context::Context;
+use super::elected::Elected;
+use super::election::{self, Election};
+use super::plan::Serving;
+use crate::cache::Cache;
+use crate::cause::Cause;
+
+/// Holds the election, and returns what agents are told of the last one to be recorded.
+pub fn plan(
+    context: &Context,
+    plan: &mut Serving,
+    serving: &BTreeSet<&String>,
+    preferred: &BTreeSet<&String>,
+) -> proto::L2 {
+    let Context { cache, fleet, placements, ip, public_ip, revision, .. } = *context;
+    let old_plan = placements.plans.get(&ip);
+    let old = old_plan.and_then(|plan| plan.serving.as_ref());
+    let old_l2 = old_plan.and_then(|plan| plan.address.l2.as_ref());
+    let class = &public_ip.spec.class_name;
+    let named =
+        cache.inventory.classes.get(class).and_then(|class| class.spec.parameters.l2.as_ref());
+    let named = named.map_or(&[][..], |l2| &l2.interfaces);
+    let mut gateways = cache.inventory.pools.get(class).into_iter().flat_map(|pool| &pool.gateways);
+    let gateway = gateways.find(|gateway| gateway.is_ipv4() == ip.is_ipv4());
+    let recorded = Elected::recorded(public_ip);
+    let l2 = proto::L2 {
+        interfaces: interfaces(context, named, old_l2),
+        gateway: gateway.map(IpAddr::to_string).unwrap_or_default(),
+        ..recorded.as_ref().map(Elected::for_agents).unwrap_or_default()
+    };
+    let same_links = old_l2.is_some_and(|old| old.interfaces == l2.interfaces);
+    plan.staged = old.filter(|_| same_links).map_or(revision, |old| old.staged);
+    plan.listed = old.filter(|_| old_l2 == Some(&l2)).map_or(revision, |old| old.listed);
+
+    // Nodes take over by the recorded list, and not by one that is yet to be written.
+    let succeeded = recorded.clone().map(|elected| elected.succeeded(cache));
+    let pending = old.map_or(recorded.clone(), |old| old.elected.clone());
+    let is_changed =
+        |successor: &&Elected| pending.as_ref().is_some_and(|p| p.holder != successor.holder);
+    let change = recorded.as_ref().zip(succeeded.as_ref().filter(is_changed));
+    plan.takeover = change.filter(|(lost, successor)| lost.holder != successor.holder).map(
+        |(lost, successor)| {
+            let (life, lost, successor) =
+                (lost.failover.holder_life, &lost.holder, &successor.holder);
+            let message = format!(
+                "Node {successor} took over {ip} when node {lost} was lost, in its life {life}."
+            );
+            Cause::new(Reason::TakenOver, message)
+        },
+    );
+    let incumbent =
+        if succeeded == recorded { pending.map(|p| p.succeeded(cache)) } else { succeeded };
+    let staged = plan.staged;
+    (plan.elected, plan.awaited) = Election {
+        cache,
+        fleet,
+        placements,
+        ip,
+        class,
+        interfaces: named,
+        serving,
+        preferred,
+        staged,
+    }
+    .run(incumbent);
+    l2
+}
+
+/// The class's links. If an edit names none that the holder has hooked, the holder's present
+/// link is added, so that it answers until the address has moved.
+fn interfaces(context: &Context, named: &[String], old: Option<&proto::L2>) -> Vec<String> {
+    let present = context.public_ip.holder().filter(|_| !named.is_empty()).and_then(|holder| {
+        let options = [named, old.map_or(&[], |old| &old.interfaces), &[]].into_iter();
+        options
+            .filter_map(|names| election::link(context.cache, holder, context.ip, names))
+            .find(|link| link.is_hooked())
+    });
+    let extra = present.map(|link| &link.reported.name).filter(|name| !named.contains(name));
+    named.iter().chain(extra).cloned().collect()
+}
+
+/// The node that answers for the address under `l2`, as far as the controller knows.
+pub fn attracting<'a>(cache: &Cache, l2: Option<&'a proto::L2>) -> Option<&'a str> {
+    succession::holder(l2?, |node| cache.nodes.incarnation(node))
+}

@@ -1,0 +1,105 @@
+//! Tells another backend which addresses a Service has, in steps that are each safe to stop after:
+//!
+//! 1. Record the pin's keys in the Service's status.
+//! 2. Write the annotations and labels.
+//! 3. Mark the record as true.
+//!
+//! To take a pin away, the keys go first, and then the record with what the backend reported.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use lodestone_api::address::object_name;
+use lodestone_api::{PublicIPClaim, Reason, SHARING_KEY_ANNOTATION, Sharing};
+use lodestone_proto::provisioner::{ADDRESSES, IDS, KEY};
+use serde_json::{Value, json};
+
+use super::provisioner;
+use crate::cache::Cache;
+use crate::cause::{Cause, list};
+use crate::object::{Key, Kind, MetaExt};
+use crate::view::{Mark, Marks, ServiceView};
+use crate::write::Write;
+
+#[derive(Default)]
+pub struct Pin {
+    marks: Marks,
+    rivals: Vec<Mark>,
+}
+
+pub fn marks(
+    cache: &Cache,
+    claim: &PublicIPClaim,
+    class: &str,
+    addresses: &[IpAddr],
+) -> Result<Pin, Cause> {
+    let Some(rule) =
+        cache.inventory.provisioners.get(class).and_then(|backend| backend.pin.as_ref())
+    else {
+        return provisioner::check(cache, class).map(|()| Pin::default());
+    };
+    let id = |ip: &IpAddr| {
+        cache.inventory.public_ips[ip].provider_id().cloned().ok_or_else(|| {
+            let fix = "Ask an admin to set its source.providerRef";
+            Cause::new(
+                Reason::NotAdopted,
+                format!("PublicIP {} has no provider's ID. {fix}.", object_name(*ip)),
+            )
+        })
+    };
+    let own_key = Key::of(&claim.metadata).to_string();
+    let key = claim.metadata.annotation(SHARING_KEY_ANNOTATION).unwrap_or(&own_key);
+    let fill = |template: &String| {
+        let mut value = template.replace(ADDRESSES, &list(addresses).replace(' ', ""));
+        if template.contains(IDS) {
+            value = value
+                .replace(IDS, &addresses.iter().map(id).collect::<Result<Vec<_>, _>>()?.join(","));
+        }
+        Ok(value.replace(KEY, key))
+    };
+    let shared = rule.shared_annotations.iter().filter(|_| claim.spec.sharing == Sharing::Shared);
+    let annotations = rule.annotations.iter().chain(shared);
+    let marks = (annotations.map(|(key, value)| (Mark::Annotation(key.clone()), value)))
+        .chain(rule.labels.iter().map(|(key, value)| (Mark::Label(key.clone()), value)));
+    Ok(Pin {
+        marks: marks
+            .map(|(mark, template)| Ok((mark, fill(template)?)))
+            .collect::<Result<_, _>>()?,
+        rivals: rule.rival_annotations.iter().cloned().map(Mark::Annotation).collect(),
+    })
+}
+
+pub enum Step {
+    Edit(Write),
+    /// The condition that the status is to have.
+    Record(Option<Result<Cause, Cause>>),
+}
+
+/// With no `pin`, the Service is to have none.
+pub fn step(service: &ServiceView, pin: Option<&Pin>) -> Step {
+    let none = Pin::default();
+    let Pin { marks, rivals } = pin.unwrap_or(&none);
+    let recorded: BTreeSet<_> = service.recorded_pin().into_iter().flatten().collect();
+    if marks.keys().any(|mark| !recorded.contains(mark)) {
+        let all: BTreeSet<_> = recorded.iter().chain(marks.keys()).collect();
+        return Step::Record(Some(Err(Cause::new(Reason::Pinning, list(all)))));
+    }
+    let mut patch = json!({});
+    for mark in recorded.iter().chain(rivals) {
+        if service.marks.get(mark) != marks.get(mark) {
+            let (field, key) = match mark {
+                Mark::Annotation(key) => ("annotations", key),
+                Mark::Label(key) => ("labels", key),
+            };
+            patch["metadata"][field][key] = json!(marks.get(mark));
+        }
+    }
+    // MetalLB refuses a Service that has both.
+    if pin.is_some() && service.has_load_balancer_ip {
+        patch["spec"]["loadBalancerIP"] = Value::Null;
+    }
+    if patch != json!({}) {
+        return Step::Edit(Write::merge(Kind::Service, &service.metadata, patch));
+    }
+    Step::Record(pin.map(|_| Ok(Cause::new(Reason::Pinned, list(marks.keys())))))
+}
