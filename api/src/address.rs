@@ -72,8 +72,8 @@ pub fn parse_ranges(
     })
 }
 
-/// Reads the same forms as networks to match against, so any address will do, and so will
-/// `10.1.2.3/8`.
+/// Reads the same forms as [`parse_ranges`], as networks to match against. Unlike there, special
+/// addresses are allowed, and so are host bits as in `10.1.2.3/8`.
 pub fn parse_networks(entry: &str) -> impl Iterator<Item = Result<IpNet, RangeError>> {
     parts(entry).flat_map(|text| match parse_range(text) {
         Ok(range) => networks(*range.start(), *range.end()).map(Ok).collect(),
@@ -82,7 +82,7 @@ pub fn parse_networks(entry: &str) -> impl Iterator<Item = Result<IpNet, RangeEr
     })
 }
 
-/// The fewest networks that make up a range. There are none between two families.
+/// The fewest networks that make up a range. The result is empty if the ends differ in family.
 pub fn networks(first: IpAddr, last: IpAddr) -> impl Iterator<Item = IpNet> {
     let subnets: Option<IpSubnets> = match (first, last) {
         (IpAddr::V4(a), IpAddr::V4(b)) => Some(Ipv4Subnets::new(a, b, 0).into()),
@@ -92,7 +92,7 @@ pub fn networks(first: IpAddr, last: IpAddr) -> impl Iterator<Item = IpNet> {
     subnets.into_iter().flatten()
 }
 
-/// The items of a list that a person typed.
+/// Splits a list that a person typed at commas, semicolons and line breaks, and trims each item.
 pub fn parts(list: &str) -> impl Iterator<Item = &str> {
     list.split([',', ';', '\n', '\r'])
         .map(|part| part.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'))

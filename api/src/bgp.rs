@@ -1,4 +1,4 @@
-//! How a class's addresses are announced.
+//! The settings for announcing a class's addresses over BGP.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,18 +10,20 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Bgp {
-    /// The PublicIPPeers that are told. Absent means all.
+    /// Selects the PublicIPPeers that the addresses are announced to. If it is absent, they are
+    /// announced to all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peer_selector: Option<LabelSelector>,
-    /// Those of the host routes.
+    /// The attributes of each address's own /32 or /128 route.
     #[serde(flatten)]
     pub attributes: RouteAttributes,
-    /// Wider routes. A node announces one along with any host route within it.
+    /// Wider routes to announce as well. A node announces an aggregate while it announces any
+    /// address within it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub aggregates: Vec<Aggregate>,
-    /// Routers accept an address as a source only from nodes that announce it, so other nodes send
-    /// their packets through one of those.
+    /// Set this if routers accept an address as a source only from nodes that announce it. Other
+    /// nodes then send their packets through one of those nodes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fabric_filters_sources: bool,
 }
@@ -29,12 +31,13 @@ pub struct Bgp {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct RouteAttributes {
-    /// Standard ones (`64500:100`), large ones (`64500:1:2`), `no-export`, `no-advertise`,
-    /// `no-export-subconfed`, `no-peer`, `blackhole` and `graceful-shutdown`.
+    /// The BGP communities of the route: standard ones (`64500:100`), large ones (`64500:1:2`), or
+    /// the names `no-export`, `no-advertise`, `no-export-subconfed`, `no-peer`, `blackhole` and
+    /// `graceful-shutdown`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 256)))]
     pub communities: Vec<String>,
-    /// The local preference, for iBGP peers. Absent means 100.
+    /// The local preference, which only iBGP peers get. The default is 100.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>", range(min = 0, max = 4_294_967_295u32))]
     pub local_pref: Option<u32>,
@@ -42,10 +45,10 @@ pub struct RouteAttributes {
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 pub struct Aggregate {
-    /// A CIDR.
+    /// The route's prefix, as a CIDR.
     #[schemars(length(max = 64))]
     pub prefix: String,
-    /// Its own: it takes none from the host routes.
+    /// The aggregate's own attributes. It inherits none from the addresses' routes.
     #[serde(flatten)]
     pub attributes: RouteAttributes,
 }
@@ -69,7 +72,7 @@ impl FromStr for Community {
     fn from_str(text: &str) -> Result<Self, BadCommunity> {
         let plain = text.trim().to_ascii_lowercase().replace('_', "-");
         let well_known = |low: u32| Ok(Self::Standard(0xffff_0000 | low));
-        // MetalLB writes a large one so.
+        // MetalLB writes large communities with the prefix `large:`.
         let parts = plain.strip_prefix("large:").unwrap_or(&plain).split(':');
         let numbers: Result<Vec<u32>, _> = parts.map(|part| part.trim().parse()).collect();
         match (&*plain, numbers.as_deref()) {

@@ -18,7 +18,7 @@ use crate::condition;
     namespaced,
     status = "PublicIPClaimStatus",
     derive = "PartialEq",
-    doc = "A tenant's hold on a public address, like a PersistentVolumeClaim. A Service or a \
+    doc = "A tenant's request for a public address, like a PersistentVolumeClaim. A Service or a \
            pod names it in the annotation `network.cozystack.io/public-ip-claim`, and an \
            EgressIdentity in `spec.claimName`.",
     validation = Rule::new(
@@ -68,32 +68,34 @@ use crate::condition;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPClaimSpec {
-    /// The class to claim from. Absent means the default class; it is filled in on binding, and
-    /// follows if an admin switches the addresses to another class.
+    /// The class to take addresses from. If it is absent, the default class is used and its name is
+    /// filled in on binding. It is updated if an admin switches the addresses to another class.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub class_name: Option<String>,
-    /// `Dual` binds one address of each family, or neither. A claim can be widened to `Dual`
-    /// later, and keeps the address that it has.
+    /// The IP family of the address. `Dual` binds one address of each family, or neither. You can
+    /// change a claim to `Dual` later, and it keeps the address that it has.
     #[serde(default)]
     pub family: Family,
-    /// The PublicIPs wanted, at most one of each family. The claim waits for any that does not
-    /// exist. It is filled in on binding, and a name cannot be taken out again.
+    /// The names of particular PublicIPs to bind, at most one of each family. The claim waits for
+    /// any that does not exist. The controller fills this in on binding, and a name cannot be
+    /// removed afterwards.
     #[serde(default, rename = "publicIPNames", skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2), inner(length(max = 45), pattern(r"^pip-[0-9a-f-]+$")))]
     pub public_ip_names: Vec<String>,
-    /// Of the workloads that name this claim, the one that has it. Changing it cuts over at once,
-    /// or to a Service as soon as that has a ready endpoint. Between Services, connections drain.
+    /// Chooses which workload has the claim when several name it. A change takes effect at once, or
+    /// for a Service as soon as it has a ready endpoint. When the claim moves between Services,
+    /// open connections drain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub active_target: Option<Target>,
-    /// `Shared` lets several Services have the claim at once, on disjoint ports, and one
-    /// EgressIdentity, which needs the ports from 16384 up. A pod never shares it.
+    /// `Shared` lets several Services use the claim at once on different ports, together with one
+    /// EgressIdentity, which needs the ports from 16384 up. A pod never shares a claim.
     #[serde(default)]
     pub sharing: Sharing,
 }
 
 impl PublicIPClaim {
-    /// The addresses in its status.
+    /// The addresses in the claim's status.
     pub fn addresses(&self) -> Vec<IpAddr> {
         let bound = self.status.iter().flat_map(|status| &status.public_ips);
         bound.flat_map(|bound| bound.address.parse()).collect()
@@ -113,7 +115,7 @@ impl PublicIPClaim {
         self.condition(type_).is_some_and(condition::is_true)
     }
 
-    /// The Service that an automatic claim goes with.
+    /// The Service that owns the claim, if the claim is automatic.
     pub fn auto_owner(&self) -> Option<&OwnerReference> {
         let service = self.metadata.labels.as_ref()?.get(crate::AUTO_CLAIM_LABEL)?;
         let mut owners = self.metadata.owner_references.iter().flatten();
@@ -174,17 +176,18 @@ pub struct Target {
     /// The workload's kind.
     #[serde(default)]
     pub kind: TargetKind,
-    /// Its name, in the claim's namespace.
+    /// The workload's name, in the claim's namespace.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
 }
 
-/// What the claim has, and whether it is served.
+/// The claim's addresses, and whether they are served.
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPClaimStatus {
-    /// `Lost` means that a PublicIP was taken from the claim by force, or is gone at its provider.
-    /// It is not given another.
+    /// `Pending` until the claim has its addresses, and then `Bound`. `Lost` means that a PublicIP
+    /// was taken from the claim by force, or that its provider no longer has it. The claim is not
+    /// given another.
     #[serde(default)]
     pub phase: ClaimPhase,
     /// The claim's addresses.
@@ -193,17 +196,19 @@ pub struct PublicIPClaimStatus {
     /// The PublicIPs chosen for the claim, while it is being bound to them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allocating: Vec<String>,
-    /// The class that an admin has switched its addresses to, until `spec.className` follows.
+    /// The class that an admin has switched the claim's addresses to. It is cleared once
+    /// `spec.className` has been updated.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub switched_to: Option<String>,
     /// The workloads that have the claim.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attached_to: Vec<Attachment>,
-    /// The nodes that attract its addresses.
+    /// The nodes that receive the addresses' traffic from the network.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<String>,
-    /// `Bound`, `Attached` and `Ready`. `Ready` means that a packet sent now is served.
+    /// `Bound` is true when the claim has all its addresses, `Attached` when a workload has the
+    /// claim, and `Ready` when a packet sent now is served.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
@@ -224,7 +229,7 @@ pub struct BoundAddress {
     pub name: String,
     /// The address.
     pub address: String,
-    /// Its family.
+    /// The address's IP family.
     pub family: IpFamily,
 }
 
@@ -232,9 +237,9 @@ pub struct BoundAddress {
 pub struct Attachment {
     /// The workload's kind.
     pub kind: TargetKind,
-    /// Its name, in the claim's namespace.
+    /// The workload's name, in the claim's namespace.
     pub name: String,
-    /// The ports that it has, such as `TCP/443`.
+    /// The ports that the workload has, such as `TCP/443`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<String>,
 }

@@ -38,8 +38,9 @@ use crate::{Bgp, ReclaimPolicy};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPClassSpec {
-    /// What puts the addresses on the wire. `lodestone.cozystack.io` is Lodestone's own agent,
-    /// and any other must run beside the controller. It cannot be changed.
+    /// The backend that announces the addresses and serves their traffic. `lodestone.cozystack.io`
+    /// is Lodestone's own agents. Any other provisioner must run beside the controller. This field
+    /// cannot be changed.
     #[serde(default = "own_provisioner")]
     #[schemars(length(max = 253))]
     #[x_kube(validation = Rule::new("self == oldSelf").message("provisioner cannot be changed"))]
@@ -47,16 +48,18 @@ pub struct PublicIPClassSpec {
     /// The reclaim policy that new PublicIPs start with.
     #[serde(default)]
     pub reclaim_policy: ReclaimPolicy,
-    /// The namespaces that may claim from this class. Absent means all.
+    /// Selects the namespaces that may claim from this class. If it is absent, all may.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
-    /// Gives a claim to each `type: LoadBalancer` Service that names none. Absent means off.
+    /// If set, each `type: LoadBalancer` Service that names no claim gets one from this class.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_claim: Option<AutoClaim>,
-    /// The most addresses that one namespace may have, counting those that it left Released.
+    /// The most addresses that one namespace may have from this class. Addresses that it left
+    /// Released count too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_namespace_limit: Option<PerNamespaceLimit>,
-    /// Hands out no addresses. Reserved and restored PublicIPs still bind to their claims.
+    /// If true, the class hands out no addresses. Reserved and restored PublicIPs still bind to
+    /// their claims.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
     /// The provisioner's settings.
@@ -65,12 +68,12 @@ pub struct PublicIPClassSpec {
 }
 
 impl PublicIPClass {
-    /// Lodestone's own agents serve it.
+    /// Whether Lodestone's own agents serve the class.
     pub fn is_ours(&self) -> bool {
         self.spec.provisioner == crate::PROVISIONER
     }
 
-    /// For each family that it has.
+    /// The usage of each IP family that the class has, with the family's name.
     pub fn usage(&self) -> impl Iterator<Item = (&'static str, &Usage)> {
         let both =
             self.status.iter().flat_map(|status| [("IPv4", &status.ipv4), ("IPv6", &status.ipv6)]);
@@ -91,7 +94,8 @@ fn own_provisioner() -> String {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct AutoClaim {
-    /// The namespaces that get automatic claims. Absent means all that may claim from the class.
+    /// Selects the namespaces that get automatic claims. If it is absent, all that may claim from
+    /// the class do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
 }
@@ -99,10 +103,10 @@ pub struct AutoClaim {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PerNamespaceLimit {
-    /// The limit on IPv4 addresses. Absent means none.
+    /// The limit on IPv4 addresses. If it is absent, there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ipv4: Option<u32>,
-    /// The limit on IPv6 addresses. Absent means none.
+    /// The limit on IPv6 addresses. If it is absent, there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<u32>,
 }
@@ -110,47 +114,50 @@ pub struct PerNamespaceLimit {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Parameters {
-    /// CIDRs (`203.0.113.128/25`), ranges (`192.0.2.10-192.0.2.20`) and single addresses, in
-    /// either family. Removing one does not affect the PublicIPs that exist.
+    /// The addresses to hand out: CIDRs (`203.0.113.128/25`), ranges (`192.0.2.10-192.0.2.20`) and
+    /// single addresses, in either family. Removing an entry does not affect PublicIPs that already
+    /// exist.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024))]
     pub addresses: Vec<String>,
-    /// Parts of `addresses` that are never handed out, in the same forms.
+    /// Parts of `addresses` that are never handed out, written in the same forms.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024))]
     pub exclude: Vec<String>,
-    /// The nodes that may attract the addresses. Absent means all.
+    /// Selects the nodes that may announce the addresses. If it is absent, all may.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<LabelSelector>,
-    /// The addresses outside the cluster that hand-written EndpointSlices may name, in the same
-    /// forms. Such an endpoint sees the public address as its client, and its connections end when
-    /// the address moves to another node. Only for L2.
+    /// The addresses outside the cluster that hand-written EndpointSlices may name, written like
+    /// `addresses`. Such an endpoint sees the public address as its client, and its connections end
+    /// when the address moves to another node. This cannot be used with `bgp`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024))]
     pub external_endpoints: Vec<String>,
-    /// Lets a flow that the CNI admits skip the node's network stack. A new NetworkPolicy then takes
-    /// up to a second longer to stop it.
+    /// If true, a connection that the CNI has admitted skips the node's network stack. A new
+    /// NetworkPolicy then takes up to a second longer to stop it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fast_path: bool,
-    /// Settings for ARP and NDP, which are on unless there is only `bgp`.
+    /// Settings for announcing the addresses with ARP and NDP. That is on unless `bgp` is set and
+    /// this is not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub l2: Option<L2>,
-    /// Announces the addresses to PublicIPPeers. `{}` takes the defaults.
+    /// If set, the addresses are announced to PublicIPPeers over BGP. Write `{}` for the defaults.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bgp: Option<Bgp>,
-    /// Settings that only another provisioner has, such as a cloud's `region`.
+    /// Settings for a provisioner other than Lodestone's own, such as a cloud's `region`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub options: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 pub struct L2 {
-    /// The names of the links to answer on. Empty means the link whose subnet has the address, or
-    /// else the link with the default route.
+    /// The names of the interfaces to answer ARP and NDP on. If it is empty, a node uses the
+    /// interface whose subnet has the address, or else the one with the default route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), inner(length(min = 1, max = 15)))]
     pub interfaces: Vec<String>,
-    /// The router's addresses, one of each family, for links that have no default route.
+    /// The router's addresses, at most one of each family, for interfaces that have no default
+    /// route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2), inner(length(max = 64)))]
     pub gateways: Vec<String>,
@@ -160,37 +167,40 @@ pub struct L2 {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPClassStatus {
-    /// The class's ranges less `exclude`, and its PublicIPs outside them, as canonical CIDRs.
+    /// All the class's addresses as canonical CIDRs: its ranges without `exclude`, and any of its
+    /// PublicIPs outside them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cidrs: Vec<String>,
-    /// For another provisioner: the addresses that its backend was last told are this class's.
+    /// For a class of another provisioner, the addresses that its backend was last given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub backend_cidrs: Vec<String>,
-    /// The use of IPv4 addresses.
+    /// How many IPv4 addresses are in each state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ipv4: Option<Usage>,
-    /// The use of IPv6 addresses.
+    /// How many IPv6 addresses are in each state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<Usage>,
-    /// The last 1,024 addresses that returned to the range, oldest first. They are reused last.
+    /// The last 1,024 addresses that returned to the range, oldest first. They are handed out again
+    /// only when no other is free.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recently_freed: Vec<String>,
-    /// `Ready`: the class can hand out addresses. `Overlapping`: an older class has part of its
-    /// ranges.
+    /// `Ready` is true when the class can hand out addresses. `Overlapping` is true when part of
+    /// its ranges belongs to an older class or to the cluster's own networks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// All usable addresses. It is decimal text, since an IPv6 range outgrows 64 bits.
+    /// The number of usable addresses. It is decimal text, because an IPv6 range can outgrow 64
+    /// bits.
     pub total: String,
-    /// Addresses that a claim has.
+    /// The number of addresses that are bound to a claim.
     pub bound: u32,
-    /// Addresses whose claim is gone.
+    /// The number of addresses whose claim is gone, and that have not been reclaimed.
     pub released: u32,
-    /// Addresses that wait for a particular claim.
+    /// The number of addresses that are reserved for a particular claim.
     pub reserved: u32,
-    /// Addresses that any claim can have, as decimal text.
+    /// The number of addresses that any claim can have, as decimal text.
     pub free: String,
 }

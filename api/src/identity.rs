@@ -3,7 +3,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Which pods leave as which claim's addresses.
+/// Which pods use which claim's addresses as the source of their outbound traffic.
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[kube(
     group = "network.cozystack.io",
@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
     namespaced,
     status = "EgressIdentityStatus",
     derive = "PartialEq",
-    doc = "Makes a group of pods leave the cluster as a claim's addresses. A pod has one identity: \
-           a claim that it names itself, or else the oldest EgressIdentity that selects it, and \
-           of those of one age the first by name.",
+    doc = "Makes a claim's addresses the source of the outbound traffic of a group of pods. A pod \
+           that names a claim itself uses that one. Otherwise it uses the oldest EgressIdentity \
+           that selects it, and the name breaks a tie.",
     printcolumn(name = "Claim", type_ = "string", json_path = ".spec.claimName"),
     printcolumn(name = "Address", type_ = "string", json_path = ".status.addresses[0]"),
     printcolumn(name = "Mode", type_ = "string", json_path = ".spec.mode"),
@@ -35,11 +35,12 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EgressIdentitySpec {
-    /// A claim in the same namespace. While it has no address of a family, the pods' packets of
-    /// that family to the outside are dropped.
+    /// The name of a claim in the same namespace. While the claim has no address of an IP family,
+    /// the pods' packets of that family to the outside are dropped.
     #[schemars(length(min = 1, max = 253))]
     pub claim_name: String,
-    /// The pods, in the same namespace. `{}` selects all. Pods with `hostNetwork` are left out.
+    /// Selects pods in the same namespace. Write `{}` to select all. Pods with `hostNetwork` are
+    /// left out.
     #[x_kube(validation = Rule::new(
         "!has(self.matchExpressions) || self.matchExpressions.all(e, \
          has(e.values) && size(e.values) > 0 ? \
@@ -47,15 +48,18 @@ pub struct EgressIdentitySpec {
          e.operator == 'Exists' || e.operator == 'DoesNotExist')"
     ).message("each expression takes In or NotIn with values, or Exists or DoesNotExist with none"))]
     pub pod_selector: LabelSelector,
-    /// With `Gateway`, all that the pods forward for a private network leaves as the address too.
+    /// With `Pods`, only the pods' own traffic uses the address. With `Gateway`, so does the
+    /// traffic that they forward for a private network.
     #[serde(default)]
     pub mode: EgressMode,
-    /// CIDRs, ranges (`192.0.2.10-192.0.2.20`) and single addresses. Traffic to others is left to
-    /// the CNI. Empty means all but the cluster's pods, Services and nodes.
+    /// The destinations that the identity applies to: CIDRs, ranges (`192.0.2.10-192.0.2.20`) and
+    /// single addresses. Other traffic is left to the CNI. If it is empty, the identity applies to
+    /// everything but the cluster's pods, Services and nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 1024)))]
     pub destinations: Vec<String>,
-    /// Destinations that are left to the CNI, in the same forms. They win over `destinations`.
+    /// Destinations whose traffic is left to the CNI, written like `destinations`. They take
+    /// precedence over `destinations`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 1024)))]
     pub excluded_destinations: Vec<String>,
@@ -72,21 +76,21 @@ pub enum EgressMode {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct EgressIdentityStatus {
-    /// The addresses that the pods leave as.
+    /// The source addresses of the pods' outbound traffic.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
     /// How many scheduled pods the selector matches.
     #[serde(default)]
     pub selected_pods: u32,
-    /// How many of those have this identity.
+    /// How many of the selected pods have this identity.
     #[serde(default)]
     pub pods: u32,
-    /// The EgressIdentities that have some of the selected pods instead.
+    /// The older EgressIdentities that some of the selected pods have instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overridden_by: Vec<String>,
-    /// `Attached`: it has its claim. `Ready`: a packet sent now leaves as the address.
-    /// `Overlapping`: some selected pods do not have this identity. `PortsAvailable`: a busy node
-    /// can get more source ports.
+    /// `Attached` is true when the identity has its claim, and `Ready` when a packet sent now
+    /// leaves from the address. `Overlapping` is true when some selected pods do not have this
+    /// identity. `PortsAvailable` is true while a busy node can get more source ports.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }

@@ -30,32 +30,34 @@ pub const GROUP: &str = "network.cozystack.io";
 pub const PROVISIONER: &str = "lodestone.cozystack.io";
 /// The `spec.loadBalancerClass` of Services that only Lodestone may serve.
 pub const LOAD_BALANCER_CLASS: &str = "network.cozystack.io/lodestone";
-/// Protects a claim in use, a bound PublicIP and a class with addresses.
+/// The finalizer that protects a claim in use, a bound PublicIP and a class with addresses.
 pub const FINALIZER: &str = "network.cozystack.io/protection";
 /// The ResourceQuota key that limits a namespace's claims.
 pub const CLAIM_QUOTA: &str = "count/publicipclaims.network.cozystack.io";
 
-/// Keeps pods off a new Node until its agent runs. The controller adds it, or the Node registers
-/// with it.
+/// The taint that keeps pods off a new Node until its agent runs. The controller adds it, or the
+/// Node registers with it.
 pub const AGENT_NOT_READY_TAINT: &str = "network.cozystack.io/agent-not-ready";
 
-/// On a workload: the name of a claim in its own namespace. A pod may have a list.
+/// Names the claim that a Service or a pod uses, in its own namespace. A pod may name several.
 pub const CLAIM_ANNOTATION: &str = "network.cozystack.io/public-ip-claim";
-/// On a Service: `cni` leaves its packets to the CNI. Lodestone holds and announces the address.
+/// With the value `cni`, leaves a Service's packets to the CNI. Lodestone still announces the
+/// address.
 pub const DATAPATH_ANNOTATION: &str = "network.cozystack.io/datapath";
-/// `"true"` on the class of claims that name none.
+/// With the value `"true"`, marks the class that claims use if they name none.
 pub const DEFAULT_CLASS_ANNOTATION: &str = "publicipclass.network.cozystack.io/is-default-class";
-/// On a claim that `autoClaim` made: the name of its Service.
+/// Marks a claim that `autoClaim` made. The value is the name of its Service.
 pub const AUTO_CLAIM_LABEL: &str = "network.cozystack.io/auto-claim";
 
-/// On a Service, for backends whose pools select by label: the class that it is pinned to.
+/// Gives the class that a Service is pinned to, for backends whose pools select Services by label.
 pub const CLASS_LABEL: &str = "network.cozystack.io/class";
-/// On a Shared claim of another backend: the sharing key that its Services already have.
+/// Gives the sharing key that the Services of a Shared claim already have with another backend.
 pub const SHARING_KEY_ANNOTATION: &str = "network.cozystack.io/sharing-key";
-/// On a PublicIP that is being switched: the class of the other backend, which serves it too.
+/// Marks a PublicIP that is being switched between backends. The value is the class of the other
+/// backend, which serves the address too.
 pub const ALSO_IN_CLASS_ANNOTATION: &str = "network.cozystack.io/also-in-class";
-/// On a Service whose claim is being switched. It is served whatever its type and class, and
-/// keeps its pin.
+/// Marks a Service whose claim is being switched between backends. The Service is served whatever
+/// its type and `loadBalancerClass`, and keeps the old backend's annotations.
 pub const SWITCHING_ANNOTATION: &str = "network.cozystack.io/switching";
 /// Kubernetes' older form of `spec.loadBalancerSourceRanges`.
 pub const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
@@ -68,7 +70,8 @@ pub mod condition {
     pub const ATTACHED: &str = "Attached";
     /// On a claim: a packet sent now is served. On a class: it can hand out addresses.
     pub const READY: &str = "Ready";
-    /// An older class covers part of this class's ranges, or an identity lacks pods that it selects.
+    /// An older class covers part of this class's ranges, or an identity lacks pods that it
+    /// selects.
     pub const OVERLAPPING: &str = "Overlapping";
     /// An identity's addresses have source ports to spare.
     pub const PORTS_AVAILABLE: &str = "PortsAvailable";
@@ -76,9 +79,10 @@ pub mod condition {
     pub const HAS_ROOM: &str = "HasRoom";
     /// A node's agent has found no fault of the node as a whole.
     pub const HEALTHY: &str = "Healthy";
-    /// On a Service: it has the claim that it asks for.
+    /// A Service has the claim that it asks for.
     pub const SERVICE_ATTACHED: &str = "network.cozystack.io/Attached";
-    /// On a Service: it has another backend's pin. The message lists what the controller wrote.
+    /// A Service has the annotations and labels that tell another backend its address. The message
+    /// lists them.
     pub const SERVICE_PINNED: &str = "network.cozystack.io/Pinned";
     /// The reason of `SERVICE_ATTACHED` on a Service whose packets the CNI serves.
     pub const DELEGATED: &str = crate::Reason::Delegated.as_str();

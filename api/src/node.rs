@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
     shortname = "pipnode",
     status = "PublicIPNodeStatus",
     derive = "PartialEq",
-    doc = "The links of one node. The controller writes it, so that a new leader knows nodes \
-           whose agents are away. It has its Node's name, and is deleted with it.",
+    doc = "The network interfaces and the health of one node, as its agent last reported them. \
+           The controller writes it, so that a new leader knows the nodes whose agents are down. \
+           It has its Node's name, and is deleted with it.",
     printcolumn(name = "Link", type_ = "string", json_path = ".spec.links[?(@.hook)].name"),
     printcolumn(name = "Hook", type_ = "string", json_path = ".spec.links[?(@.hook)].hook"),
     printcolumn(
@@ -30,10 +31,12 @@ use serde::{Deserialize, Serialize};
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 pub struct PublicIPNodeSpec {
-    /// The Ethernet links that are up, apart from pods' links and members of bonds and bridges.
+    /// The node's Ethernet interfaces that are up, apart from those of pods and the members of
+    /// bonds and bridges.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<NodeLink>,
-    /// Rises each time that the other nodes lose this one or find it again. It is odd while lost.
+    /// The node's incarnation number. It rises each time that the other nodes lose this node or
+    /// find it again, and is odd while the node is lost.
     #[serde(default)]
     pub life: u64,
 }
@@ -42,11 +45,12 @@ pub struct PublicIPNodeSpec {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPNodeStatus {
-    /// What the agent has seen of the node's CNI. Absent until a pod has run there.
+    /// What the agent has detected of the node's CNI. It is absent until a pod has run on the node.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub pod_network: String,
-    /// `HasRoom`: no map of the node is more than four fifths full. `Healthy`: the agent has found
-    /// no fault of the node as a whole. Otherwise the message has each one's cause and fix.
+    /// `HasRoom` is true while none of the node's eBPF maps is four fifths full. `Healthy` is true
+    /// while the agent has found no fault of the node as a whole. If either is false, its message
+    /// has the cause and the fix.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
@@ -56,21 +60,22 @@ pub struct PublicIPNodeStatus {
 pub struct NodeLink {
     /// The interface's name.
     pub name: String,
-    /// Its MAC address.
+    /// The interface's MAC address.
     pub mac: String,
-    /// The node's own addresses on it, with their prefix lengths.
+    /// The node's own addresses on the interface, with their prefix lengths.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
-    /// The next hops of its default routes.
+    /// The next hops of the interface's default routes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gateways: Vec<String>,
-    /// Where the datapath is attached. Absent means that it is not.
+    /// The kernel hook that Lodestone's eBPF programs are attached to. If it is absent, they are
+    /// not attached to this interface.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hook: Option<Hook>,
-    /// Why the hook is not XDP, for a link that needs one.
+    /// Why the programs are not attached to XDP, on an interface that needs them.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub hook_reason: String,
-    /// For a link with no default route: the MAC that outside traffic comes from.
+    /// For an interface with no default route, the MAC address that outside traffic comes from.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub router_mac: String,
 }

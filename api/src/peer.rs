@@ -3,7 +3,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The router, and how nodes speak to it.
+/// The router, and how nodes connect to it.
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[kube(
     group = "network.cozystack.io",
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
     status = "PublicIPPeerStatus",
     derive = "PartialEq",
     doc = "A BGP neighbour. Each selected node connects to it and announces the attached addresses \
-           of the classes that have `parameters.bgp`. Routes from it are never installed.",
+           of the classes that have `parameters.bgp`. Nodes never install its routes.",
     printcolumn(name = "Address", type_ = "string", json_path = ".spec.peerAddress"),
     printcolumn(name = "ASN", type_ = "integer", json_path = ".spec.peerASN"),
     printcolumn(name = "Established", type_ = "integer", json_path = ".status.established"),
@@ -33,7 +33,7 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPPeerSpec {
-    /// The nodes' AS number. If it is also `peerASN`, the session is iBGP.
+    /// The nodes' AS number. If it equals `peerASN`, the session is iBGP.
     #[serde(rename = "localASN")]
     #[schemars(with = "i64", range(min = 1, max = 4_294_967_294u32))]
     pub local_asn: u32,
@@ -41,12 +41,12 @@ pub struct PublicIPPeerSpec {
     #[serde(rename = "peerASN")]
     #[schemars(with = "i64", range(min = 1, max = 4_294_967_294u32))]
     pub peer_asn: u32,
-    /// The router's address, in either family. The session carries both.
+    /// The router's IPv4 or IPv6 address. One session carries the routes of both families.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub peer_address: Option<String>,
-    /// The link that the router is on. With no `peerAddress`, the router is found by its IPv6
-    /// router advertisements.
+    /// The interface that the router is on. If there is no `peerAddress`, the node finds the router
+    /// by its IPv6 router advertisements.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 15))]
     pub interface: Option<String>,
@@ -54,31 +54,33 @@ pub struct PublicIPPeerSpec {
     #[serde(default = "number::<179>")]
     #[schemars(range(min = 1))]
     pub peer_port: u16,
-    /// The address to connect from, or a CIDR that has one of each node's. Absent leaves it to
-    /// the node's routes.
+    /// The address to connect from, or a CIDR that contains one address of each node. If it is
+    /// absent, the node's routes decide.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub source_address: Option<String>,
-    /// Lets an eBGP router be off the node's subnets.
+    /// If true, an eBGP router may be outside the node's subnets.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub multihop: bool,
-    /// The nodes that connect. Absent means all.
+    /// Selects the nodes that connect to the router. If it is absent, all do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<LabelSelector>,
-    /// A Secret in Lodestone's namespace, whose `password` signs the connection with TCP MD5.
+    /// The name of a Secret in Lodestone's namespace. Its key `password` signs the connection with
+    /// TCP MD5.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub password_secret_name: Option<String>,
-    /// The hold time to offer. Keepalives go at a third of the agreed one.
+    /// The hold time to offer the router. Keepalives are sent at a third of the hold time that both
+    /// agree on.
     #[serde(default = "number::<30>")]
     #[schemars(range(min = 3))]
     pub hold_time_seconds: u16,
-    /// How long the router keeps a node's routes while its agent is away. 0 turns graceful
-    /// restart off.
+    /// How long the router keeps a node's routes while its agent is down. A value of 0 turns
+    /// graceful restart off.
     #[serde(default = "number::<120>")]
     #[schemars(range(max = 4095))]
     pub restart_time_seconds: u16,
-    /// Turns on single-hop BFD. `{}` takes the defaults.
+    /// If set, single-hop BFD is on. Write `{}` for the defaults.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bfd: Option<Bfd>,
 }
@@ -86,11 +88,12 @@ pub struct PublicIPPeerSpec {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Bfd {
-    /// The time between packets, in both directions. The router's is used if it is longer.
+    /// The time between BFD packets, in both directions. The router's interval is used if it is
+    /// longer.
     #[serde(default = "number::<300>")]
     #[schemars(range(min = 10, max = 60_000))]
     pub interval_milliseconds: u16,
-    /// How many packets the router misses before it withdraws the node.
+    /// How many BFD packets the router may miss before it withdraws the node's routes.
     #[serde(default = "number::<3>")]
     #[schemars(range(min = 2, max = 255))]
     pub multiplier: u16,
@@ -100,20 +103,20 @@ fn number<const VALUE: u16>() -> u16 {
     VALUE
 }
 
-/// Each node's session.
+/// The state of each node's session with the router.
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPPeerStatus {
     /// How many nodes with an agent the selector matches.
     #[serde(default)]
     pub selected_nodes: u32,
-    /// How many of those have a session.
+    /// How many of the selected nodes have an established session.
     #[serde(default)]
     pub established: u32,
-    /// At most 256, those with trouble first.
+    /// The sessions of at most 256 nodes, the unhealthy ones first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sessions: Vec<PeerSession>,
-    /// `Ready`: every selected node has its session, and BFD if that is on.
+    /// `Ready` is true when every selected node has its session, and BFD is up if it is on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
@@ -123,27 +126,27 @@ pub struct PublicIPPeerStatus {
 pub struct PeerSession {
     /// The node's name.
     pub node: String,
-    /// `Unknown` while the node's agent is away.
+    /// The session's state. It is `Unknown` while the node's agent does not report.
     pub state: SessionState,
     /// When the session was established.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
-    /// The router's address, as given or discovered.
+    /// The router's address, as configured or discovered.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub address: String,
     /// How many routes the node has announced.
     #[serde(default)]
     pub routes: u32,
-    /// What both ends have agreed to, of `IPv4`, `IPv6` and `GracefulRestart`.
+    /// The capabilities that both ends have agreed on, among `IPv4`, `IPv6` and `GracefulRestart`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub capabilities: Vec<String>,
-    /// `Down`, `Init` or `Up`, if BFD is on.
+    /// The state of BFD if it is on: `Down`, `Init` or `Up`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub bfd: String,
-    /// The last failure in one word, such as `WrongPeerASN`. It stays after the session is back.
+    /// The reason of the last error, such as `WrongPeerASN`. It stays after the session is back.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_error_reason: String,
-    /// Its cause and its fix.
+    /// The cause of the last error, and its fix.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_error: String,
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::TargetKind;
 
-/// The address, and whose it is.
+/// The address, and the claim that it belongs to.
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[kube(
     group = "network.cozystack.io",
@@ -38,8 +38,8 @@ use crate::TargetKind;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPSpec {
-    /// The class that it belongs to. The address need not be in the class's ranges. Change it with
-    /// `kubectl publicip switch`.
+    /// The class that the address belongs to. The address need not be in the class's ranges. Change
+    /// the class with `kubectl publicip switch`.
     #[schemars(length(min = 1, max = 253))]
     pub class_name: String,
     /// The IPv4 or IPv6 address, in its shortest form and in lower case.
@@ -51,14 +51,15 @@ pub struct PublicIPSpec {
             .message("must be in its shortest form and in lower case, such as 2001:db8::7")
     )]
     pub address: String,
-    /// When its claim is deleted, `Retain` keeps it Released, and `Delete` returns it to the range.
+    /// What happens when the claim is deleted. `Retain` keeps the PublicIP as Released, and
+    /// `Delete` returns the address to the class's range.
     #[serde(default)]
     pub reclaim_policy: ReclaimPolicy,
-    /// The claim that has it, had it, or that it is reserved for. Remove this from a Released
-    /// PublicIP to make it Available.
+    /// The claim that has the address, that had it, or that it is reserved for. Remove this field
+    /// from a Released PublicIP to make it Available.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim_ref: Option<ClaimRef>,
-    /// Who keeps the reservation of the address.
+    /// Where the address comes from: the class's own ranges, or a cloud provider.
     #[serde(default)]
     #[x_kube(validation = Rule::new("!has(self.fromClass) || !has(self.providerRef)")
         .message("set fromClass or providerRef, and not both"))]
@@ -66,10 +67,10 @@ pub struct PublicIPSpec {
 }
 
 impl PublicIP {
-    /// The node that answers ARP or NDP for it.
+    /// The node that answers ARP or NDP for the address.
     pub fn holder(&self) -> Option<&String> {
         let status = self.status.as_ref()?;
-        // With no failover record, the nodes are those that announce it over BGP.
+        // Without a failover record, `nodes` has only the nodes that announce over BGP.
         status.nodes.first().filter(|_| status.failover.is_some())
     }
 
@@ -100,12 +101,13 @@ pub struct ClaimRef {
     /// The claim's name.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
-    /// Set on binding. Without it, this is a reservation for any claim of that name.
+    /// The claim's UID, which is set on binding. Without it, the address is reserved for any claim
+    /// of that namespace and name.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1))]
     pub uid: Option<String>,
-    /// Set when a reservation binds. The PublicIP becomes a reservation again when the claim is
-    /// deleted, whatever its reclaim policy.
+    /// True if the address was reserved when it was bound. It becomes reserved again when the claim
+    /// is deleted, whatever its reclaim policy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reserved: bool,
     /// When the claim with this `uid` was deleted.
@@ -116,10 +118,10 @@ pub struct ClaimRef {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Source {
-    /// Lodestone does, in this object.
+    /// Set if Lodestone manages the address, so that this object is its only record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_class: Option<FromClass>,
-    /// The class's provider does. Lodestone never releases it there.
+    /// Set if the address is reserved at the class's provider. Lodestone never releases it there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_ref: Option<ProviderRef>,
 }
@@ -132,7 +134,7 @@ impl Default for Source {
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, PartialEq)]
 pub struct ProviderRef {
-    /// What the provider calls it: an allocation ID at AWS, or the address's name at GCP.
+    /// The provider's name for the address: an allocation ID at AWS, or the address's name at GCP.
     #[schemars(length(max = 253), pattern(r"^[^\s,]+$"))]
     pub id: String,
 }
@@ -140,31 +142,34 @@ pub struct ProviderRef {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 pub struct FromClass {}
 
-/// What the address is doing now.
+/// How the address is being used.
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPStatus {
-    /// `Conflict` means that something uses the address without its claim's grant, and `Lost` that
-    /// its provider no longer has it.
+    /// `Available` means that the address has no claim, `Bound` that it has one, and `Released`
+    /// that its claim is gone. `Conflict` means that something uses the address without its claim,
+    /// and `Lost` that its provider no longer has it.
     #[serde(default)]
     pub phase: PublicIPPhase,
-    /// Why it is in this phase, and what to do about it.
+    /// Why the address is in this phase, and what to do about it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// The workloads that it serves. Empty means that it is held and silent.
+    /// The workloads that the address serves. If there are none, no node announces the address.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub associated_to: Vec<Association>,
-    /// The node that answers ARP or NDP for it, and then up to 16 that announce it over BGP.
+    /// The node that answers ARP or NDP for the address, followed by up to 16 nodes that announce
+    /// it over BGP.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<String>,
-    /// Who attracts it when that node is lost.
+    /// How other nodes take over if the node that answers ARP or NDP is lost.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failover: Option<Failover>,
-    /// The source ports that nodes have, while it is an EgressIdentity's.
+    /// The source ports that each node may use, while an EgressIdentity has the address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port_blocks: Option<PortBlocks>,
-    /// The UIDs of this object and its claim, once they were seen bound. It tells a claim that
-    /// was removed by force from one that a restore has not brought back yet.
+    /// The UIDs of this object and of its claim, once the controller has seen them bound. This
+    /// distinguishes a claim that was removed by force from one that a restore has not brought back
+    /// yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binding: Option<String>,
 }
@@ -172,10 +177,11 @@ pub struct PublicIPStatus {
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct Failover {
-    /// The `life` in the attracting node's PublicIPNode when it was elected.
+    /// The incarnation number (`spec.life` in its PublicIPNode) of the answering node when it was
+    /// elected.
     #[serde(default)]
     pub holder_life: u64,
-    /// The nodes that take over by themselves, in order.
+    /// The nodes that take over, in order. They do so without the controller.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub standbys: Vec<Standby>,
 }
@@ -184,16 +190,17 @@ pub struct Failover {
 pub struct Standby {
     /// The node's name.
     pub node: String,
-    /// Its `life` when it was listed.
+    /// The node's incarnation number when it was listed.
     pub life: u64,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortBlocks {
-    /// The blocks of each node that has a selected pod.
+    /// The blocks of ports of each node that has a selected pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub granted: Vec<PortGrant>,
-    /// Free blocks that have been used, oldest first. They are reused last.
+    /// Free blocks that were used before, oldest first. They are granted again only when no other
+    /// is free.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub released: Vec<u32>,
 }
@@ -202,7 +209,7 @@ pub struct PortBlocks {
 pub struct PortGrant {
     /// The node's name.
     pub node: String,
-    /// Block N is the 256 ports from N times 256.
+    /// The numbers of the node's blocks. Block N is the 256 ports that start at N times 256.
     pub blocks: Vec<u32>,
 }
 
@@ -222,8 +229,8 @@ pub enum PublicIPPhase {
 pub struct Association {
     /// The workload's kind.
     pub kind: TargetKind,
-    /// Its namespace.
+    /// The workload's namespace.
     pub namespace: String,
-    /// Its name.
+    /// The workload's name.
     pub name: String,
 }

@@ -8,7 +8,8 @@ use strum::{Display, EnumMessage, EnumProperty, EnumString, IntoStaticStr, Varia
 /// The first paragraph of a variant's doc comment says what it means, and the second, if there is
 /// one, what to do. `on` lists the tables of `docs/reasons.md` that show it.
 ///
-/// A newer controller or agent may send a reason that is not here, so objects store reasons as text.
+/// A newer controller or agent may send a reason that is not here, so objects store reasons as
+/// text.
 #[derive(
     Clone,
     Copy,

@@ -1,4 +1,5 @@
-//! The records of who had which address. Each goes with the write to the PublicIP that it tells of.
+//! Builds the audit log's records of who had which address. Each record travels with the write to
+//! the PublicIP that it describes.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +21,7 @@ pub fn record(event: &'static str, spec: &PublicIPSpec) -> Record {
     }
 }
 
-/// What `new` changes.
+/// The records for replacing the PublicIP's status with `new`.
 pub fn changes(public_ip: &PublicIP, new: &PublicIPStatus) -> Vec<Record> {
     let old = &public_ip.status.clone().unwrap_or_default();
     let base = |event| record(event, &public_ip.spec);

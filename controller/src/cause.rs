@@ -2,7 +2,7 @@
 
 use lodestone_api::Reason;
 
-/// Why something is as it is and, for a problem, how to fix it.
+/// Why an object is in its state and, if that is a problem, how to fix it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cause {
     pub reason: Reason,
@@ -10,7 +10,8 @@ pub struct Cause {
 }
 
 impl Cause {
-    /// Messages quote users' text, and the API server refuses those that are too long.
+    /// Messages are cut to this length. They quote users' text, and the API server refuses long
+    /// ones.
     pub const MAX_BYTES: usize = 1024;
 
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {

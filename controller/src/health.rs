@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! Serves `/healthz`, `/readyz` and `/metrics`.
 
 use std::fmt;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub struct Metrics {
     engine: watch::Sender<Option<mpsc::Sender<Question>>>,
 }
 
-/// For the leader's engine. That it answers at all shows that it runs.
+/// A request to the leader's engine. Any answer, even an empty one, shows that the engine runs.
 pub struct Question {
     pub wants_inventory: bool,
     pub answer: oneshot::Sender<Vec<metrics::Family>>,
@@ -50,14 +50,14 @@ impl Metrics {
         }
     }
 
-    /// They come until the receiver is dropped.
+    /// Routes questions to the returned receiver, until it is dropped.
     pub fn take_questions(&self) -> mpsc::Receiver<Question> {
         let (questions, inbox) = mpsc::channel(1);
         self.engine.send_replace(Some(questions));
         inbox
     }
 
-    /// A replica that does not lead has no engine, and so nothing to say.
+    /// Asks the engine. A replica that does not lead has none, and gets an empty answer.
     async fn ask(&self, wants_inventory: bool) -> Result<Vec<metrics::Family>, Failure> {
         let (engine, (answer, answered)) = (self.engine.borrow().clone(), oneshot::channel());
         let exchange = async {
@@ -98,7 +98,7 @@ impl Collector for InventoryMetrics {
     }
 }
 
-/// `is_ready` returns what the replica still waits for.
+/// Serves the endpoints. `is_ready` fails with a message of what the replica still waits for.
 pub async fn serve(
     listener: TcpListener,
     metrics: Metrics,

@@ -36,7 +36,7 @@ pub struct LeaderTask {
     pub settings: Settings,
     pub metrics: Metrics,
     pub provisioner_dir: PathBuf,
-    /// Opens the gRPC service to agents.
+    /// Holds the running engine's channels, without which the gRPC service turns agents away.
     pub leader: watch::Sender<Option<Leader>>,
 }
 
@@ -45,7 +45,7 @@ fn now() -> Now {
 }
 
 impl LeaderTask {
-    /// Returns if it finds that the term has run out.
+    /// Runs the engine, and returns when `valid_until` has passed.
     pub async fn lead(self, epoch: u64, valid_until: watch::Receiver<Instant>) {
         tokio::select! {
             biased;
@@ -64,14 +64,14 @@ impl LeaderTask {
             probe_key::obtain(&self.client).await,
         ));
         let (events, mut inbox) = mpsc::channel(BATCH);
-        // Agents wait on their streams for the first revision. Turning them away would cost a
-        // handshake from each, every second.
+        // Agents may connect before the first revision, and wait on their streams. Turning them
+        // away would cost a TLS handshake from each, every second.
         self.leader.send_replace(Some(Leader { desired: desired.subscribe(), events }));
         let mut reports = Vec::new();
         let (mut provisioners, mut answers) =
             ProvisionerClients::new(&self.client, &self.provisioner_dir);
         let mut questions = self.metrics.take_questions();
-        // A process that was paused learns here that it may have been deposed.
+        // The time is checked on every pass, because a suspended process may have lost the Lease.
         while Instant::now() < *valid_until.borrow() {
             if let Some(changes) = engine.plan(now()) {
                 let is_first = desired.borrow().revision == 0;

@@ -19,7 +19,8 @@
 //! | `leader` | Connects the engine to the I/O for one term of leadership |
 //!
 //! `ipam`, `attachment`, `fleet` and `placement` each own the indexes that they add to the cache.
-//! Nothing down to `engine` does I/O or reads a clock, so `simulation` tests it without a cluster.
+//! No layer down to `engine` does I/O or reads a clock, so `simulation` tests them without a
+//! cluster.
 
 mod agents;
 mod apiserver;
@@ -69,8 +70,8 @@ use crate::health::Metrics;
 use crate::leader::LeaderTask;
 use crate::settings::Settings;
 
-/// Binds claims to public addresses, elects the nodes that attract them, and steers the agents.
-/// Its Lease, Secret and ConfigMap are in the namespace that it runs in.
+/// Binds claims to public addresses, elects the nodes that announce them, and sends the agents
+/// their desired state. Its Lease, Secrets and ConfigMap are in the namespace that it runs in.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -96,7 +97,7 @@ struct Args {
     /// The agents' own `--max-addresses`, by which they size their tables.
     #[arg(long)]
     max_addresses: Option<u32>,
-    /// How much of those tables one namespace may have, beyond what each address is sure of.
+    /// The percentage of those tables that one namespace may use, beyond each address's reserve.
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=100))]
     namespace_share_percent: Option<u8>,
     /// The port that agents connect to.
@@ -105,7 +106,7 @@ struct Args {
     /// The port of /healthz, /readyz and /metrics.
     #[arg(long, default_value_t = 9744)]
     http_port: u16,
-    /// Where other provisioners have their sockets.
+    /// The directory in which other provisioners have their sockets.
     #[arg(long, default_value = lodestone_proto::provisioner::SOCKET_DIR)]
     provisioner_dir: PathBuf,
     #[command(flatten)]
@@ -127,7 +128,7 @@ fn range(text: &str) -> Result<String, RangeError> {
     Ok(text.trim().into())
 }
 
-/// Two threads, so that a long pass of the engine does not hold up the Lease.
+/// The runtime has two threads, so that a long pass of the engine cannot delay the Lease's renewal.
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result<()> {
     let args = Args::parse();
@@ -184,7 +185,7 @@ async fn main() -> Result<()> {
     }
 }
 
-/// On both families, or on IPv4 alone where the kernel has no IPv6.
+/// Listens on both families, or on IPv4 alone if the kernel has no IPv6.
 async fn listen(port: u16) -> Result<TcpListener> {
     let everywhere = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
     TcpListener::bind(&everywhere[..])
@@ -192,7 +193,8 @@ async fn listen(port: u16) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on port {port}"))
 }
 
-/// Retries, since Helm may start the pod before the CRDs and roles are in force.
+/// Applies the default class. It retries, since Helm may start the pod before the CRDs and roles
+/// take effect.
 async fn install(client: &Client, args: &Args) {
     while !args.addresses.is_empty()
         && let Err(error) =
@@ -203,7 +205,7 @@ async fn install(client: &Client, args: &Args) {
     }
 }
 
-/// Leads whenever it has the Lease, until `stop`.
+/// Competes for the Lease and leads while it has it, until `stop` completes.
 async fn campaign(candidate: &Candidate, task: &LeaderTask, stop: impl Future) -> Result<()> {
     let mut stop = std::pin::pin!(stop);
     loop {

@@ -1,4 +1,4 @@
-//! How Kubernetes objects are named.
+//! The kinds of Kubernetes objects that the controller handles, and their keys.
 
 use std::fmt;
 
@@ -17,7 +17,7 @@ pub enum Kind {
     PublicIPNode,
     Identity,
     Peer,
-    /// Only those in the controller's own namespace.
+    /// Secrets are watched only in the controller's own namespace.
     Secret,
     Service,
     Slice,
@@ -72,7 +72,8 @@ impl Kind {
     }
 }
 
-/// A namespace, empty for cluster-scoped objects, and a name. Keys sort by namespace first.
+/// Identifies an object of a known kind. The namespace is empty for a cluster-scoped object. Keys
+/// sort by namespace first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub namespace: String,
@@ -92,7 +93,7 @@ impl Key {
         Self::new(&self.namespace, name)
     }
 
-    /// Spans every key of `namespace`. No name has a character above `~`.
+    /// The range of every key in `namespace`. No valid name sorts after `~`.
     pub fn all_in(namespace: &str) -> std::ops::Range<Self> {
         Self::new(namespace, "")..Self::new(namespace, "~")
     }

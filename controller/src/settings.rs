@@ -2,16 +2,16 @@
 
 use ipnet::IpNet;
 
-/// What the controller was started with.
 #[derive(Clone, Default)]
 pub struct Settings {
-    /// No class hands out addresses.
+    /// If set, no class hands out addresses.
     pub paused: bool,
-    /// Lodestone's own.
+    /// The namespace that Lodestone runs in.
     pub namespace: String,
-    /// Beyond those that the API shows.
+    /// Networks of pods, Services or nodes that the API does not show.
     pub internal_networks: Vec<IpNet>,
-    /// These two size the nodes' tables, and each namespace's share of them.
+    /// The number of addresses that the nodes' tables are sized for.
     pub max_addresses: Option<u32>,
+    /// The percentage of those tables that one namespace may use.
     pub share_percent: Option<u8>,
 }

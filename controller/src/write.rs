@@ -1,5 +1,5 @@
-//! A change to make through the API server. Each is conditional on the version that it was
-//! decided from, so one that a stale cache or a deposed leader sends is refused.
+//! A write to the API server. Each is conditional on the version that it was decided from, so the
+//! API server refuses one that comes from a stale cache or a deposed leader.
 
 use std::net::IpAddr;
 
@@ -17,10 +17,11 @@ pub struct Write {
     pub kind: Kind,
     pub key: Key,
     pub op: Op,
-    /// What the API server must confirm first, since a cache cannot prove that something is gone.
+    /// Preconditions to check against the API server first, since a cache cannot prove that
+    /// something is gone.
     pub provided: Vec<Absence>,
     pub role: Role,
-    /// Logged once it is done.
+    /// The audit records to log once the write has succeeded.
     pub records: Vec<Record>,
 }
 
@@ -38,7 +39,8 @@ pub struct Record {
     pub ports: Option<String>,
 }
 
-/// That an object does not exist, or has not a certain claim's UID in one of its fields.
+/// The precondition that an object does not exist, or that one of its fields does not have a
+/// certain claim's UID.
 #[derive(Clone, Debug)]
 pub struct Absence {
     pub kind: Kind,
@@ -48,13 +50,13 @@ pub struct Absence {
 }
 
 impl Absence {
-    /// The claim that a `claimRef` names is gone.
+    /// Requires that the claim which a `claimRef` names is gone.
     pub fn of_claim(claim: &ClaimRef) -> Option<Self> {
         let (key, uid) = (Key::new(&claim.namespace, &claim.name), claim.uid.clone()?);
         Some(Self { kind: Kind::Claim, key, field: "/metadata/uid", uid })
     }
 
-    /// The PublicIP of `ip` does not refer to `claim`.
+    /// Requires that the PublicIP of `ip` does not refer to `claim`.
     pub fn of_binding(ip: IpAddr, claim: &ObjectMeta) -> Option<Self> {
         let (key, uid) = (Key::new("", &object_name(ip)), claim.uid.clone()?);
         Some(Self { kind: Kind::PublicIP, key, field: "/spec/claimRef/uid", uid })
@@ -81,17 +83,18 @@ pub enum Role {
     Plain,
     /// Picks addresses for a claim. These go one at a time, oldest claim first.
     Allocation,
-    /// Sets a status that others write too. The text is the same if the content is.
+    /// Sets a status that other controllers write too. The number is a hash of the content, by
+    /// which a repeated write is recognised.
     Contestable(u64),
 }
 
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    /// With the object as stored, if it still exists.
+    /// The write succeeded. This has the object as stored, if it still exists.
     Done(Option<Value>),
     /// The object had changed, appeared or gone.
     Stale,
-    /// Admission, RBAC or validation said no.
+    /// Admission, RBAC or validation refused the write.
     Refused(String),
     Failed(String),
 }
@@ -115,7 +118,7 @@ impl Write {
         Self::new(kind, old.meta(), Op::Patch(patch(old.meta(), json!(old), json!(new))))
     }
 
-    /// `None` if nothing would change.
+    /// A patch of the status, or `None` if nothing would change.
     pub fn status<S: Serialize + PartialEq>(
         kind: Kind,
         meta: &ObjectMeta,

@@ -1,4 +1,4 @@
-//! Keeps the files that are generated from the types fresh. `REGENERATE=1` rewrites them.
+//! Checks that the files generated from the types are up to date. `REGENERATE=1` rewrites them.
 
 mod reasons;
 mod reference;
@@ -26,12 +26,14 @@ fn crds() -> [Value; 6] {
     ]
     .map(|crd| {
         let mut crd = json!(crd);
-        // Deleting a CRD deletes its objects, and they are the inventory.
+        // Helm must keep the CRDs on uninstall, because deleting one deletes every PublicIP or
+        // claim.
         crd["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
         let schema = crd.pointer_mut(SCHEMA).unwrap();
         let spec = &mut schema["properties"]["spec"];
         if spec.get("required").is_none() {
-            // A spec with no required field may be left out. Its default has to pass its rules.
+            // A spec with no required field may be left out. Its default must pass its CEL rules,
+            // so it has the fields' defaults.
             let fields = spec["properties"].as_object().unwrap().iter();
             let defaults =
                 fields.filter_map(|(name, field)| Some((name, field.get("default")?.clone())));

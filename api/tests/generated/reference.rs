@@ -46,7 +46,7 @@ fn rows(page: &mut String, prefix: &str, object: &Value) {
     }
 }
 
-/// Kubernetes documents these itself.
+/// Names a Kubernetes type, whose fields are left out because Kubernetes documents them.
 fn standard_type(schema: &Value) -> Option<&'static str> {
     [("matchLabels", "LabelSelector"), ("lastTransitionTime", "Condition")]
         .into_iter()

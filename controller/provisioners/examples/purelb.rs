@@ -1,4 +1,4 @@
-//! A whole provisioner, for PureLB. It takes the directory of sockets as its argument.
+//! A complete provisioner, for PureLB. Its argument is the directory of sockets.
 
 use lodestone_provisioner::contract::{ADDRESSES, Class, KEY, PinRule, SOCKET_DIR};
 use lodestone_provisioner::{Backend, marks, parameters, serve};

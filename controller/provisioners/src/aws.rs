@@ -17,7 +17,7 @@ const FIELDS: [&str; 2] = ["options.region", "options.subnet"];
 
 pub struct Aws {
     context: Context,
-    /// Keeps the credentials between calls.
+    /// The signer caches credentials between calls.
     signer: Signer<Credential>,
 }
 
@@ -42,7 +42,8 @@ impl Backend for Aws {
     }
 
     fn pin(&self, class: &Class) -> Result<PinRule, Status> {
-        // A load balancer takes one Elastic IP for each of its subnets, and only if it faces outward.
+        // A load balancer takes one Elastic IP for each of its subnets, and only if it is
+        // internet-facing.
         let subnet = identifier(&parameters(class, &FIELDS)?, "subnet")?;
         Ok(PinRule {
             annotations: marks([
@@ -63,7 +64,8 @@ impl Backend for Aws {
             .iter()
             .find_map(|name| env::var(name).ok());
         let endpoint = endpoint.unwrap_or_else(|| format!("https://ec2.{region}.{domain}"));
-        // It has no pages. Asking by ID would fail as a whole if one were gone.
+        // DescribeAddresses is not paginated. All addresses are listed, because a request by IDs
+        // fails entirely if one of them is gone.
         let url = format!(
             "{}/?Action=DescribeAddresses&Version=2016-11-15",
             endpoint.trim_end_matches('/')
@@ -109,7 +111,7 @@ struct Errors {
     error: Vec<Fault>,
 }
 
-/// Only the code, since the text of a denial differs each time.
+/// Only an error's code is kept, because its text differs each time and would rewrite the status.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Fault {

@@ -1,4 +1,5 @@
-//! One CiliumLoadBalancerIPPool for each class, open only to Services that the controller labels.
+//! Serves a class through Cilium, with one CiliumLoadBalancerIPPool that is open only to Services
+//! which the controller labels.
 
 use lodestone_api::CLASS_LABEL;
 use serde_json::json;
@@ -33,8 +34,8 @@ impl Backend for Cilium {
     fn objects(&self, class: &Class) -> Result<Vec<Object>, Status> {
         let parameters = parameters(class, &["options.pool"])?;
         let adopted = option(&parameters, "pool");
-        // When a block changes, Cilium takes back every address in it. So blocks stay whole, and
-        // the label is the fence.
+        // When a block changes, Cilium takes back every address in it. So blocks are the class's
+        // ranges as written, and the label keeps other Services out.
         let blocks =
             class.ranges.iter().map(|range| json!({"start": range.first, "stop": range.last}));
         let spec = json!({

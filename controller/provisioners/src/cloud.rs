@@ -13,13 +13,13 @@ use reqsign_file_read_tokio::TokioFileRead;
 use rustls::crypto::ring;
 use tonic::Status;
 
-/// About a hundred thousand addresses.
+/// This is enough for about a hundred thousand addresses.
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
-/// Where a signer finds its credentials.
+/// The environment, files and HTTP client through which a signer finds its credentials.
 #[allow(deprecated, reason = "rustls flags ring for its lack of post-quantum key exchange")]
 pub fn context() -> Context {
-    // The image has no certificates of its own.
+    // The root certificates are compiled in, because the container image has none.
     let tls = HttpsConnectorBuilder::new().with_provider_and_webpki_roots(ring::default_provider());
     let connector = tls.expect("ring has the default versions of TLS").https_or_http();
     let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());

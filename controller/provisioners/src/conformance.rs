@@ -1,5 +1,5 @@
-//! What the controller relies on, checked against a running provisioner. It changes nothing but
-//! what the provisioner itself does for a class named `conformance`.
+//! Checks a running provisioner for the behaviour that the controller relies on. The suite changes
+//! nothing, beyond what the provisioner itself does for a class named `conformance`.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -21,10 +21,10 @@ pub struct Suite {
     /// An entry of the class's `parameters.options`. Repeat it for more.
     #[arg(long = "option", value_name = "NAME=VALUE", value_parser = pair)]
     pub options: Vec<(String, String)>,
-    /// For one that adopts: an address that its provider has.
+    /// For a provisioner that adopts: an address that its provider has.
     #[arg(long, value_name = "ID=ADDRESS", value_parser = pair)]
     pub existing: Option<(String, String)>,
-    /// For one that adopts: an ID that its provider does not have.
+    /// For a provisioner that adopts: an ID that its provider does not have.
     #[arg(long, value_name = "ID", default_value = "lodestone-conformance-absent")]
     pub absent: String,
 }
@@ -35,7 +35,7 @@ fn pair(text: &str) -> Result<(String, String)> {
 }
 
 impl Suite {
-    /// Each check, and how it went.
+    /// Runs the checks, and returns each one's name and result.
     pub async fn run(&self) -> Result<Vec<(&'static str, Result<()>)>> {
         let client = contract::connect(&self.socket).await;
         let client =
@@ -134,7 +134,8 @@ impl Suite {
         Ok(())
     }
 
-    /// An object that one answer has and a later one leaves out would stay behind.
+    /// Every answer must list the same objects, because the controller would never delete one that
+    /// a later answer leaves out.
     async fn allocate(&self, client: &Client) -> Result<()> {
         let mut names = BTreeSet::new();
         for cidrs in [&["192.0.2.0/30"][..], &["192.0.2.0/31", "192.0.2.3/32"], &[]] {
@@ -195,7 +196,7 @@ async fn code_of(client: &Client, capability: Capability, class: Class) -> Code 
     error.map_or(Code::Ok, |status| status.code())
 }
 
-/// At once, as an old leader and a new one might, and each within the deadline.
+/// Makes a call twice at once, as an old and a new leader might, and requires equal answers.
 async fn twice<T: PartialEq + Debug>(
     call: impl AsyncFn() -> Result<Response<T>, Status>,
 ) -> Result<T> {

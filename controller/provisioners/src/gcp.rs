@@ -23,7 +23,7 @@ pub struct Gcp {
 }
 
 impl Gcp {
-    /// The variables are those that gcloud and Google's libraries read.
+    /// Reads the same environment variables as gcloud and Google's libraries.
     pub fn from_environment() -> anyhow::Result<Self> {
         let mut credentials = DefaultCredentialProvider::builder();
         if env::var("NO_GCE_CHECK").is_ok_and(|value| value.eq_ignore_ascii_case("true")) {
@@ -78,7 +78,7 @@ struct Page {
 #[derive(Deserialize)]
 struct Address {
     name: String,
-    /// It has none while it is being reserved.
+    /// The address is empty while it is being reserved.
     #[serde(default)]
     address: String,
     #[serde(default)]
@@ -101,7 +101,8 @@ impl Backend for Gcp {
         Ok(PinRule { annotations, ..PinRule::default() })
     }
 
-    /// A list, because a 404 for one address may as well be for its project.
+    /// Lists all addresses, because a 404 for a single one could also mean that its project is
+    /// missing.
     async fn reservations(&self, class: &Class) -> Result<Vec<(String, Reservation)>, Status> {
         let parameters = parameters(class, &FIELDS)?;
         let (project, region) =

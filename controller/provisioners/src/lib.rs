@@ -17,7 +17,7 @@ pub use lodestone_proto::provisioner as contract;
 pub use self::parameters::parameters;
 pub use self::server::{Backend, serve};
 
-/// A map for a [`contract::PinRule`].
+/// Builds the annotations or labels of a [`contract::PinRule`].
 pub fn marks<const N: usize>(
     pairs: [(&str, &str); N],
 ) -> std::collections::BTreeMap<String, String> {

@@ -10,11 +10,11 @@ use lodestone_provisioner::metallb::MetalLb;
 use lodestone_provisioner::pin_only::PinOnly;
 use lodestone_provisioner::{contract, serve};
 
-/// Runs one provisioner beside Lodestone's controller, or checks any.
+/// Runs one provisioner beside Lodestone's controller, or checks a running provisioner.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
-    /// Shared with the controller.
+    /// The directory of sockets, which is shared with the controller.
     #[arg(long, global = true, default_value = contract::SOCKET_DIR)]
     socket_dir: PathBuf,
     #[command(flatten)]

@@ -1,4 +1,5 @@
-//! One IPAddressPool for each class, which assigns nothing by itself, and its advertisement.
+//! Serves a class through MetalLB, with one IPAddressPool that assigns nothing by itself, and its
+//! advertisements.
 
 use lodestone_api::address::parts;
 use lodestone_api::{Community, Parameters};

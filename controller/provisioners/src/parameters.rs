@@ -6,7 +6,8 @@ use tonic::Status;
 
 use crate::contract::Class;
 
-/// `known` are the fields that the backend honours, such as `nodeSelector` or `options.region`.
+/// Parses the class's parameters. `known` lists the fields that the backend honours, such as
+/// `nodeSelector` or `options.region`.
 pub fn parameters(class: &Class, known: &[&str]) -> Result<Parameters, Status> {
     let unreadable = |error| Status::invalid_argument(format!("spec.parameters: {error}"));
     let all: Value = serde_json::from_str(&class.parameters).map_err(unreadable)?;
@@ -37,7 +38,8 @@ pub(crate) fn option<'a>(parameters: &'a Parameters, name: &str) -> Option<&'a s
     parameters.options.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
 }
 
-/// One that becomes part of a URL or an annotation, in lower case.
+/// Reads a required option in lower case. Its characters are restricted, because it becomes part of
+/// a URL or an annotation.
 pub(crate) fn identifier(parameters: &Parameters, name: &str) -> Result<String, Status> {
     let is_plain =
         |value: &&str| value.chars().all(|c| c.is_ascii_alphanumeric() || "-.:".contains(c));

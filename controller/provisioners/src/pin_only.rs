@@ -8,7 +8,7 @@ use crate::{Backend, marks, parameters};
 #[derive(Clone, Copy)]
 pub enum PinOnly {
     KubeVip,
-    /// The addresses must be within an Eip of the admin's.
+    /// OpenELB serves only addresses within an Eip object, which the admin creates.
     OpenElb,
 }
 

@@ -16,7 +16,8 @@ use crate::contract::{
     PinRule, Reservation,
 };
 
-/// A backend that can pin, and either allocates or adopts.
+/// A load balancer that can pin a Service to an address, and that either allocates addresses from a
+/// class's ranges or adopts them from a provider.
 #[tonic::async_trait]
 pub trait Backend: Send + Sync + 'static {
     fn name(&self) -> &'static str;
@@ -28,21 +29,22 @@ pub trait Backend: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
-    /// Whether the provider holds the addresses. Then `reservations` is called, and not `objects`.
+    /// Whether the provider holds the addresses. If so, `reservations` is called instead of
+    /// `objects`.
     fn adopts(&self) -> bool {
         false
     }
 
-    /// All that the provider has, by ID. An address that is left out is taken to be gone.
+    /// Every address that the provider has, by ID. An address that is left out counts as gone.
     async fn reservations(&self, _: &Class) -> Result<Vec<(String, Reservation)>, Status> {
         Err(Status::unimplemented("it does not adopt"))
     }
 }
 
-/// Returns on SIGTERM.
+/// Serves `backend` on its socket in `socket_dir`, until SIGTERM.
 pub async fn serve(backend: impl Backend, socket_dir: &Path) -> Result<()> {
     let socket = contract::socket(socket_dir, backend.name()).context("its name has a slash")?;
-    // An earlier run may have left one.
+    // An earlier run may have left its socket behind.
     fs::remove_file(&socket).ok();
     let listener = UnixListener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;

@@ -1,4 +1,5 @@
-//! The suite, against each provisioner as a process of its own. The clouds' run in the lab.
+//! Runs the conformance suite against each provisioner in a process of its own. The cloud
+//! provisioners are checked in the lab instead.
 
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -45,7 +46,8 @@ fn the_built_in_provisioners_and_the_example_conform() {
     }
 }
 
-/// Its pin changes each time, it takes any option, and its object is only sometimes listed.
+/// A faulty backend: its pin changes on each call, it accepts any option, and it lists its object
+/// only sometimes.
 struct Careless(AtomicU32);
 
 impl Backend for Careless {

@@ -19,7 +19,7 @@ const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 pub struct Authenticator {
     reviews: Api<TokenReview>,
     username: String,
-    /// Anyone who can reach the port can ask, and each question goes to the API server.
+    /// Anyone who can reach the port can cause a TokenReview, so each source address is limited.
     limiter: Arc<SourceLimiter>,
 }
 
@@ -52,7 +52,7 @@ impl Authenticator {
             let review = TokenReview { spec, ..TokenReview::default() };
             let review =
                 in_time(async { Ok(reviews.create(&PostParams::default(), &review).await?) });
-            judge(review.await.map_err(unavailable)?.status.unwrap_or_default(), &username)
+            node_of(review.await.map_err(unavailable)?.status.unwrap_or_default(), &username)
         };
         self.limiter.run(source.map(|source| source.ip()), review).await.map_err(unavailable)?
     }
@@ -63,8 +63,9 @@ fn unavailable(error: anyhow::Error) -> Status {
     Status::unavailable("the API server cannot review the token now")
 }
 
-/// Any pod can get a token that names its node and has our audience, so the account decides.
-fn judge(review: TokenReviewStatus, username: &str) -> Result<String, Status> {
+/// Returns the node that the token is bound to. Any pod can get a token with its node's name and
+/// our audience, so the token must also be of the agents' service account.
+fn node_of(review: TokenReviewStatus, username: &str) -> Result<String, Status> {
     let for_us = review.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
     if review.authenticated != Some(true) || !for_us {
         return Err(Status::unauthenticated(format!("not a valid token for audience {AUDIENCE}")));

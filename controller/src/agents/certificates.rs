@@ -30,20 +30,20 @@ const fn days(count: i64) -> SignedDuration {
 const LIFETIME: SignedDuration = days(730);
 const RENEW_AFTER: SignedDuration = days(180);
 const NOTICE: SignedDuration = days(7);
-/// Allows for nodes whose clocks are behind.
+/// Certificates are valid from this long before they are made, for nodes whose clocks are behind.
 const BACKDATING: SignedDuration = days(2);
 
-/// Certificates and key are PEM.
+/// One CA and the server certificate that it signed, all in PEM.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
-    /// Unix seconds.
+    /// When the generation was made, in Unix seconds.
     pub created: i64,
     pub ca: String,
     pub certificate: String,
     pub key: String,
 }
 
-/// Oldest first. A damaged Secret reads as empty, and is replaced.
+/// Returns the stored generations, oldest first. A damaged Secret reads as empty, and is replaced.
 pub fn read(secret: &Secret) -> Vec<Generation> {
     let stored = secret.data.as_ref().and_then(|data| data.get(SECRET_KEY));
     let mut all: Vec<Generation> =
@@ -77,7 +77,8 @@ pub fn rotate(old: &[Generation], now: Timestamp) -> Result<Vec<Generation>> {
     Ok(in_use.cloned().into_iter().chain([generate(now)?]).collect())
 }
 
-/// The newest that agents have had time to learn, of generations given with their creation times.
+/// Picks the newest generation whose CA agents have had time to receive. Each generation is given
+/// with its creation time.
 pub fn to_serve<T>(generations: &[(i64, T)], now: Timestamp) -> Option<&T> {
     let known = generations.iter().rfind(|(created, _)| age(*created, now) >= NOTICE);
     known.or(generations.first()).map(|(_, generation)| generation)

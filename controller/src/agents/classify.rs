@@ -22,16 +22,16 @@ pub async fn classify(client: &Client, node: &str, name: &PodName) -> Result<Ver
     let (pod, identities) = tokio::try_join!(pods.get_opt(&name.name), identities.list(&all))?;
     let identities = identities.into_iter().flat_map(|object| serde_json::from_value(object.json));
     let identities: Vec<_> = identities.map(IdentityView::new).collect();
-    Ok(pod.map_or(Verdict::Gone, |pod| judge(&pod.json, &identities, node, &name.uid)))
+    Ok(pod.map_or(Verdict::Gone, |pod| verdict(&pod.json, &identities, node, &name.uid)))
 }
 
-/// Names become parts of a URL.
+/// Checks a name from an agent, because it becomes part of a URL.
 fn is_a_name(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
 }
 
-pub fn judge(object: &Value, identities: &[IdentityView], node: &str, uid: &str) -> Verdict {
+pub fn verdict(object: &Value, identities: &[IdentityView], node: &str, uid: &str) -> Verdict {
     let is_mirror = object["metadata"]["annotations"][MIRROR_ANNOTATION] == uid;
     let pod = PodView::read(object).filter(|pod| pod.node == node && (pod.uid == uid || is_mirror));
     let Some(pod) = pod else { return Verdict::Gone };

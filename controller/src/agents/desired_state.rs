@@ -1,5 +1,7 @@
-//! The desired state, shared by every agent's stream. A stream keeps only the revision that it has
-//! sent, so a slow agent costs no memory: it gets the latest state of whatever changed.
+//! The desired-state cache, which every agent's stream reads.
+//!
+//! A stream remembers only the last revision that it sent. A slow agent therefore costs no memory:
+//! it gets the latest state of whatever has changed since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,7 +18,8 @@ use crate::desired::{Changes, ListedPod};
 
 /// An agent that has missed more removals than this gets a snapshot.
 const MAX_REMOVALS: usize = 4096;
-/// A message ends with the entry that takes it past this. Each stream keeps a buffer of that size.
+/// Updates are split into messages of about this size, because each stream keeps a buffer as large
+/// as its largest message.
 const CHUNK_BYTES: usize = 12 * 1024;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +53,8 @@ fn encode(fill: impl FnOnce(&mut Update)) -> Bytes {
     update.encode_to_vec().into()
 }
 
-/// An update with only this pod, as far as its destinations, which complete it.
+/// Encodes an update with only this pod, leaving off its destinations. The length counts them, so
+/// that the identity's shared bytes can follow without being copied.
 fn encode_pod(ListedPod { pod, destinations }: &ListedPod) -> Bytes {
     const PODS_FIELD: u32 = 9;
     let mut bytes = Vec::new();
@@ -63,9 +67,9 @@ fn encode_pod(ListedPod { pod, destinations }: &ListedPod) -> Bytes {
 struct Entry {
     /// An update that has only this entry, or `None` once it is removed.
     encoded: Option<Bytes>,
-    /// The end of that update, if other entries share it.
+    /// The last bytes of that update, kept apart when other entries share them.
     rest: Bytes,
-    /// A peer, and so its password, goes only to the nodes that connect to it.
+    /// If set, only these nodes get the entry. This keeps a peer's password from other nodes.
     only_for: Option<Vec<String>>,
 }
 
@@ -78,7 +82,8 @@ pub struct DesiredStateCache {
     revisions: BTreeMap<Name, u64>,
     log: BTreeMap<u64, BTreeMap<Name, Entry>>,
     removals: BTreeSet<(u64, Name)>,
-    /// Removals up to here are forgotten.
+    /// Removals up to this revision are forgotten, so an agent that is further behind needs a
+    /// snapshot.
     horizon: u64,
 }
 
@@ -106,7 +111,7 @@ impl DesiredStateCache {
             self.set(Name::Network(network), text, |update| &mut update.internal_networks);
         }
         for (namespace, selectors) in changes.guarded {
-            // They are one entry, so that no message has the namespace without its selectors.
+            // A namespace and its selectors are one entry, so that no message has one alone.
             let encoded = selectors.map(|selectors| {
                 encode(|update| {
                     update.guarded_namespaces.push(namespace.clone());

@@ -28,7 +28,7 @@ const SLICES: &str = "kubernetes.io/service-name=lodestone-controller";
 const CHECK_AGE_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// Runs until it is dropped.
+/// Keeps the Secret and the ConfigMap up to date until the future is dropped.
 pub async fn maintain(client: Client) {
     let named = |name| Config::default().fields(&format!("metadata.name={name}"));
     let sources = [
@@ -63,7 +63,8 @@ async fn refresh(client: &Client) -> Result<()> {
     let slices = Api::<EndpointSlice>::default_namespaced(client.clone());
     let slices = slices.list(&ListParams::default().labels(SLICES)).await?.items;
     let pods: BTreeSet<_> = slices.iter().filter_map(pods).flatten().collect();
-    // The kubelet is slow to refresh a mounted ConfigMap, so agents should not start on a useless one.
+    // The kubelet is slow to refresh a mounted ConfigMap, so one without the controller's pods
+    // would hold up the agents that start with it.
     if pods.is_empty() {
         return Ok(());
     }
@@ -72,7 +73,8 @@ async fn refresh(client: &Client) -> Result<()> {
     let data = BTreeMap::from([(CA_BUNDLE.into(), bundle), (ENDPOINTS.into(), endpoints)]);
     let publish = |config_map: &mut ConfigMap| {
         config_map.data = Some(data);
-        // It goes on uninstalling, or the next install's agents would start on stale addresses.
+        // The owner reference removes the ConfigMap on uninstall. Otherwise the next install's
+        // agents would start with stale addresses.
         config_map.metadata.owner_references = service.owner_ref(&()).map(|owner| vec![owner]);
         Ok(())
     };
@@ -88,14 +90,16 @@ fn cluster_ip(service: &Service) -> Option<SocketAddr> {
     socket(spec.cluster_ip.as_ref()?, spec.ports.as_ref()?.first()?.port)
 }
 
-/// Ready or not, since one may be leading by the time that an agent reads the list.
+/// Lists the controller's pods, ready or not, since any may lead by the time an agent reads the
+/// list.
 fn pods(slice: &EndpointSlice) -> Option<impl Iterator<Item = SocketAddr>> {
     let port = slice.ports.as_ref()?.first()?.port?;
     let addresses = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
     Some(addresses.filter_map(move |ip| socket(ip, port)))
 }
 
-/// Writes only if `edit` changes something, and only over the version that it read.
+/// Creates or updates an object. It writes only if `edit` changes something, and only over the
+/// version that it read.
 pub(super) async fn upsert<K>(
     api: Api<K>,
     name: &str,

@@ -1,5 +1,5 @@
-//! The controller's dealings with agents: how they find and trust it, and the stream that steers
-//! them.
+//! The I/O with agents: how they find and trust the controller, and the gRPC stream that sends them
+//! the desired state.
 
 mod auth;
 mod certificates;

@@ -1,5 +1,7 @@
-//! The gRPC service. Each agent has one update under way, and gets the next once it has
-//! acknowledged that, so changes gather on the desired and not in a queue.
+//! The gRPC service for agents.
+//!
+//! Each agent has one update in flight, and gets the next once it has acknowledged that one.
+//! Changes meanwhile gather in the desired-state cache, so there is no queue to grow.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -30,17 +32,19 @@ use crate::health::Metrics;
 
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(5);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Announcements wait for connected agents, so one that hangs is cut off.
+/// An agent that takes longer to acknowledge is disconnected, because announcements wait for every
+/// connected agent.
 const ACK_TIMEOUT: Duration = Duration::from_secs(30);
 /// A node's links must fit in its PublicIPNode.
 const MAX_LINKS: usize = 1024;
-/// On one connection: its stream, and a question for each pod that is starting.
+/// The most calls on one connection: the agent's stream, and one `Classify` for each starting pod.
 const MAX_CALLS: u32 = 32;
 
-/// Every agent needs one from a new leader, and each takes memory while it is being sent.
+/// Limits the snapshots being sent at once. Every agent needs one from a new leader, and each takes
+/// memory until it is sent.
 static SNAPSHOTS_AT_ONCE: Semaphore = Semaphore::const_new(32);
 
-/// A leader. Its channels close when its term ends.
+/// The channels to the running engine. They close when its term ends.
 #[derive(Clone)]
 pub struct Leader {
     pub desired: watch::Receiver<DesiredStateCache>,
@@ -229,14 +233,16 @@ impl Session {
                     self.tell(AgentEvent::Acked { revision, problems, taken_over }).await?;
                     if *self.acked.borrow() == 0 {
                         self.tell(AgentEvent::Joined).await?;
-                        // The engine drops the facts of a stranger, whose Node it has yet to see.
+                        // The engine drops the facts of an agent that has not joined if it has not
+                        // seen its Node either, so they are sent again.
                         if let Some(facts) = &latest {
                             self.tell_facts(facts).await?;
                         }
                     }
                     self.acked.send_replace(revision);
                 }
-                // An acknowledgement of what another stream sent, or a newer agent's report.
+                // Ignores an acknowledgement of what another stream sent, and any kind of report
+                // that only newer agents know.
                 _ => {}
             }
         }

@@ -1,4 +1,5 @@
-//! Lets each source address run its turn, so that one which asks without end delays no other.
+//! Limits concurrent work by source address, so that a source which never stops asking cannot
+//! starve the others.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,7 +10,7 @@ use tokio::sync::{Mutex, Semaphore};
 
 const AT_ONCE: usize = 16;
 const AT_ONCE_FOR_A_SOURCE: usize = 2;
-/// A source that has failed waits this long, so that it causes little work.
+/// A source's slot stays taken this long after a failure, which slows down repeated bad requests.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 pub struct SourceLimiter {
@@ -24,7 +25,8 @@ impl Default for SourceLimiter {
 }
 
 impl SourceLimiter {
-    /// Once `work` has its turn, it keeps it to the end, even if the caller has gone away.
+    /// Runs `work` once `source` has a free slot. The slot stays taken until the work ends, even if
+    /// the caller has gone away.
     pub async fn run<T: Send + 'static, E: Send + 'static>(
         self: &Arc<Self>,
         source: Option<IpAddr>,

@@ -1,4 +1,4 @@
-//! Accepts TLS connections with whichever certificate is current. Every replica does.
+//! Accepts TLS connections with the current certificate, on every replica whether or not it leads.
 
 use std::io;
 use std::sync::{Arc, RwLock};
@@ -35,7 +35,7 @@ impl Keys {
         self.0.read().is_ok_and(|keys| !keys.is_empty())
     }
 
-    /// Follows the Secret for ever.
+    /// Watches the certificates' Secret, and reloads the keys when it changes. It never returns.
     pub async fn follow(&self, client: &Client) {
         let api = Api::<Secret>::default_namespaced(client.clone());
         let config = Config::default().fields(&format!("metadata.name={SECRET}"));

@@ -11,8 +11,8 @@ use crate::object::Kind;
 use crate::write::difference;
 
 const NAME: &str = "public";
-/// The spec that the values last gave. Only what changes in it is written, so an admin's own
-/// edits stand.
+/// Records the spec that the chart's values last produced. Only the difference from it is written,
+/// so an admin's own edits are kept.
 const VALUES_ANNOTATION: &str = "network.cozystack.io/chart-values";
 
 pub async fn apply(

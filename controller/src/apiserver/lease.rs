@@ -26,18 +26,19 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct Candidate {
     api: Api<Lease>,
-    /// The pod's name. A restarted container resumes at once, since its predecessor is dead.
+    /// This pod's name. A restarted container takes its own Lease back at once, since the process
+    /// that held it is dead.
     identity: String,
 }
 
 pub struct Term {
     pub epoch: u64,
-    /// The leader may act until then.
+    /// The leader must stop acting at this time, unless a renewal moves it.
     pub valid_until: watch::Sender<Instant>,
 }
 
 /// The Lease's last version, and when it was first seen.
-type Sighting = Option<(Option<String>, Instant)>;
+type LastSeen = Option<(Option<String>, Instant)>;
 
 fn holder(lease: &Lease) -> &str {
     lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
@@ -53,9 +54,9 @@ impl Candidate {
     }
 
     pub async fn acquire(&self) -> Term {
-        let mut sighting = None;
+        let mut last_seen = None;
         loop {
-            match within(ATTEMPT_TIMEOUT, self.try_acquire(&mut sighting)).await {
+            match within(ATTEMPT_TIMEOUT, self.try_acquire(&mut last_seen)).await {
                 Ok(Some(term)) => return term,
                 Ok(None) => {}
                 Err(error) => tracing::warn!("cannot take the Lease: {error:#}"),
@@ -64,15 +65,15 @@ impl Candidate {
         }
     }
 
-    async fn try_acquire(&self, sighting: &mut Sighting) -> Result<Option<Term>> {
+    async fn try_acquire(&self, last_seen: &mut LastSeen) -> Result<Option<Term>> {
         let mut lease = self.api.get_opt(NAME).await?.unwrap_or_default();
         let version = lease.resource_version();
-        sighting.take_if(|(seen, _)| *seen != version);
-        let (_, since) = sighting.get_or_insert((version.clone(), Instant::now()));
+        last_seen.take_if(|(seen, _)| *seen != version);
+        let (_, since) = last_seen.get_or_insert((version.clone(), Instant::now()));
         if !["", &self.identity].contains(&holder(&lease)) && since.elapsed() < DURATION {
             return Ok(None);
         }
-        // The time keeps epochs rising when the Lease is deleted or restored.
+        // The epoch is at least the time, so it still rises after the Lease is deleted or restored.
         let now = Timestamp::now();
         let epoch = epoch(&lease).saturating_add(1).max(now.as_millisecond().unsigned_abs());
         lease.metadata.name = Some(NAME.into());
@@ -117,7 +118,7 @@ impl Candidate {
         }
     }
 
-    /// Tells whether the Lease was still this term's.
+    /// Renews the Lease or clears its holder. Returns false if the Lease is no longer this term's.
     async fn rewrite(&self, term: &Term, holder_identity: Option<String>) -> Result<bool> {
         let ours = |lease: &Lease| holder(lease) == self.identity && epoch(lease) == term.epoch;
         let Some(mut lease) = self.api.get_opt(NAME).await?.filter(ours) else { return Ok(false) };

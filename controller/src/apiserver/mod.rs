@@ -1,7 +1,7 @@
-//! The controller's dealings with the API server.
+//! The I/O with the API server.
 
 pub mod default_class;
-pub mod lean;
+pub mod json_object;
 pub mod lease;
 pub mod rollout;
 pub mod taints;
@@ -14,22 +14,23 @@ use anyhow::{Context, Result};
 use kube::Client;
 use kube::api::Api;
 
-use self::lean::Lean;
+use self::json_object::JsonObject;
 use crate::object::Kind;
 
 /// Names the controller in `managedFields`.
 pub const FIELD_MANAGER: &str = "lodestone-controller";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The index reads objects from JSON one by one, so a bad one cannot break a whole list.
-pub fn untyped(client: &Client, kind: Kind, namespace: &str) -> Api<Lean> {
+/// An API that yields JSON. The cache parses objects one by one, so that a bad one cannot break a
+/// whole list.
+pub fn untyped(client: &Client, kind: Kind, namespace: &str) -> Api<JsonObject> {
     match namespace {
         "" => Api::all_with(client.clone(), &kind.resource()),
         _ => Api::namespaced_with(client.clone(), namespace, &kind.resource()),
     }
 }
 
-/// The client waits for ever on a connection that has gone silent.
+/// Puts a deadline on `requests`, because the client waits for ever on a silent connection.
 pub async fn in_time<T>(requests: impl Future<Output = Result<T>>) -> Result<T> {
     within(REQUEST_TIMEOUT, requests).await
 }

@@ -1,11 +1,11 @@
-//! Waiting for a DaemonSet, which Helm cannot do for a hook.
+//! Waits for a DaemonSet, which Helm cannot do for a hook.
 
 use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client};
 
-/// Returns once it has a ready pod on each of its nodes.
+/// Returns once the DaemonSet has a ready pod on each of its nodes.
 pub async fn finished(client: Client, name: &str) {
     let sets = Api::<DaemonSet>::default_namespaced(client);
     loop {

@@ -1,4 +1,4 @@
-//! Lifts the taint that waits for an agent, after an uninstall has left none to wait for.
+//! Removes the `agent-not-ready` taint on uninstall, when no agent will come to lift it.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::in_time;
 
-/// Returns once no node has it.
+/// Retries until no node has the taint.
 pub async fn remove_all(client: &Client) {
     while let Err(error) = in_time(sweep(&Api::all(client.clone()))).await {
         tracing::warn!("cannot remove the taint {AGENT_NOT_READY_TAINT}: {error:#}");

@@ -1,3 +1,5 @@
+//! Watches that reconnect by themselves.
+
 use std::fmt::Debug;
 
 use futures::stream::{self, BoxStream};
@@ -8,14 +10,14 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::lean::Lean;
+use super::json_object::JsonObject;
 use crate::object::Kind;
 
-/// Only the end of a watch shows that its connection has silently died, as one does when the API
-/// server's machine is lost or a NAT forgets it.
+/// Watches are short, because only a watch's end shows that its connection has silently died. That
+/// happens when the API server's machine is lost, or a NAT forgets the connection.
 const WATCH_SECONDS: u32 = 20;
 
-/// A page of every kind is in memory at once.
+/// Pages are small, because one page of every kind is in memory at once.
 const PAGE_SIZE: u32 = 250;
 
 /// Lists and then watches, for ever.
@@ -44,9 +46,9 @@ where
     )
 }
 
-/// Every object of `kind`, in all namespaces.
+/// Watches every object of `kind`. Secrets are watched only in the controller's own namespace.
 pub fn all(client: &Client, kind: Kind) -> BoxStream<'static, (Kind, Event<Value>)> {
-    let untyped = move |event: Event<Lean>| match event {
+    let untyped = move |event: Event<JsonObject>| match event {
         Event::Init => Event::Init,
         Event::InitApply(object) => Event::InitApply(object.json),
         Event::InitDone => Event::InitDone,
@@ -54,7 +56,7 @@ pub fn all(client: &Client, kind: Kind) -> BoxStream<'static, (Kind, Event<Value
         Event::Delete(object) => Event::Delete(object.json),
     };
     let (namespace, config) = match kind {
-        // Helm's records are large, and hold no password.
+        // Helm's release Secrets are large, and hold no BGP password.
         Kind::Secret => {
             (client.default_namespace(), Config::default().fields("type!=helm.sh/release.v1"))
         }

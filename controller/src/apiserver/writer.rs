@@ -1,3 +1,5 @@
+//! Sends a [`Write`] to the API server, and classifies the answer.
+
 use anyhow::Result;
 use kube::Client;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};

@@ -1,4 +1,4 @@
-//! Which of the workloads that name a claim have it.
+//! Decides which of the workloads that name a claim have it.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -22,15 +22,16 @@ pub struct Attachments<'a> {
     /// The claim's addresses.
     pub addresses: Vec<IpAddr>,
     pub attached: Vec<Workload<'a>>,
-    /// Those that lost to another. They get no new connections, and keep any that they have.
+    /// The workloads that lost the claim to another. They get no new connections, and keep open
+    /// ones.
     pub displaced: Vec<(Workload<'a>, Cause)>,
-    /// Those that cannot have it even alone.
+    /// The workloads that could not have the claim even if no other wanted it.
     pub refused: Vec<(Workload<'a>, Cause)>,
 }
 
 impl<'a> Attachments<'a> {
-    /// The addresses that `workload` has, or why it has none. A Service's are in the order of its
-    /// families.
+    /// The addresses that `workload` has, or why it has none. A Service gets them in the order of
+    /// its `ipFamilies`.
     pub fn grant(&self, workload: Workload) -> Result<Vec<IpAddr>, Cause> {
         if self.attached.iter().any(|winner| winner.id() == workload.id()) {
             let Some(service) = workload.service() else { return Ok(self.addresses.clone()) };
@@ -69,7 +70,8 @@ pub fn resolve<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Attachments<'a> {
     let all = (contenders::services(cache, claim).map(Workload::Service))
         .chain(contenders::pod(cache, claim))
         .chain(identities.map(|key| Workload::Identity(&cache.workloads.identities[key])));
-    // Those that have the claim are the first to count against its limit of ports.
+    // Workloads that already have the claim go first, so a newcomer is the one to pass the port
+    // limit.
     let mut all = Vec::from_iter(all);
     all.sort_by_key(|workload| recorded(claim, *workload).is_none());
     let is_ours =
@@ -94,7 +96,7 @@ pub fn resolve<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Attachments<'a> {
     result
 }
 
-/// Puts first the `activeTarget`, then those that have the claim, then the oldest.
+/// Sorts the candidates: the `activeTarget` first, then those that have the claim, then the oldest.
 fn rank(cache: &Cache, claim: &PublicIPClaim, addresses: &[IpAddr], candidates: &mut [Workload]) {
     if candidates.len() < 2 {
         return;
@@ -104,7 +106,7 @@ fn rank(cache: &Cache, claim: &PublicIPClaim, addresses: &[IpAddr], candidates: 
             families(addresses, service).all(|family| endpoints::can_serve(cache, service, family))
         })
     };
-    // A cutover waits until it would not silence the address.
+    // A cutover to a Service without ready endpoints waits, if the present workload still serves.
     let interrupts = |target: Workload| {
         let in_the_way = |other: Workload| {
             recorded(claim, other).is_some() && clash(claim, other, target).is_some()
@@ -123,7 +125,7 @@ fn rank(cache: &Cache, claim: &PublicIPClaim, addresses: &[IpAddr], candidates: 
     });
 }
 
-/// Why `loser` cannot have the claim beside `winner`.
+/// Returns why `loser` cannot share the claim with `winner`, or `None` if it can.
 fn clash(claim: &PublicIPClaim, winner: Workload, loser: Workload) -> Option<Cause> {
     use Workload::{Identity, Pod, Service};
     let name = claim.metadata.name.as_deref()?;

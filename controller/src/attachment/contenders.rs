@@ -12,7 +12,8 @@ use crate::view::ServiceView;
 
 pub const MAX_SERVICES: usize = 64;
 
-/// A bare Service uses only the claim that was made for it, and not for a namesake.
+/// Whether `service` wants `claim`. A Service without the annotation wants only the automatic claim
+/// that was made for it, and not one made for an earlier Service of the same name.
 pub fn asks_for(service: &ServiceView, claim: &PublicIPClaim) -> bool {
     let is_owner = |owner: &OwnerReference| service.metadata.uid.as_ref() == Some(&owner.uid);
     service.named_claim.is_some()
@@ -20,8 +21,8 @@ pub fn asks_for(service: &ServiceView, claim: &PublicIPClaim) -> bool {
             && claim.auto_owner().is_none_or(is_owner)
 }
 
-/// The Services that are weighed for a claim: those that have it, its target, and then the first
-/// by name. Each one's decision weighs them all, so there is a limit.
+/// The Services that are considered for a claim: its `activeTarget`, those that have it, and then
+/// others by name. There are at most `MAX_SERVICES`, because reconciling each one reads them all.
 pub fn services<'a>(
     cache: &'a Cache,
     claim: &PublicIPClaim,
@@ -44,7 +45,8 @@ pub fn services<'a>(
     chosen.into_values()
 }
 
-/// Of the pods that name `claim`: its `activeTarget`, or the one that has it, or the oldest.
+/// Picks one of the pods that name `claim`: its `activeTarget`, or the one that has it, or the
+/// oldest.
 pub fn pod<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Option<Workload<'a>> {
     let key = Key::of(&claim.metadata);
     let all = || {
@@ -71,7 +73,8 @@ pub fn pod<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Option<Workload<'a>> 
             pod.created,
         )
     })?;
-    // During a live migration a VM has two launchers, and runs in the later that it has reached.
+    // During a live migration a VM has two launcher pods, and runs in the newest one that it has
+    // reached.
     let launchers =
         pod.vm().into_iter().flat_map(|vm| all().filter(move |(_, p)| p.vm() == Some(vm)));
     let running = launchers.filter(|(_, pod)| pod.has_run_its_vm());

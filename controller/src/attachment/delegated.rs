@@ -1,7 +1,7 @@
-//! Services whose packets the CNI serves, while Lodestone holds and announces the address.
+//! Checks Services whose packets the CNI serves, while Lodestone only announces the address.
 //!
-//! The CNI follows every EndpointSlice that a tenant writes. We cannot leave one endpoint out, as
-//! we do in our own datapath, so we refuse the whole Service.
+//! The CNI follows every EndpointSlice that a tenant writes. Lodestone cannot leave out a forbidden
+//! endpoint as it does in its own datapath, so it refuses the whole Service.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,7 @@ use crate::cause::Cause;
 use crate::object::Key;
 use crate::view::{Health, ServiceView, SliceView};
 
-/// Refuses a Service that lists an endpoint which our own datapath would ignore.
+/// Refuses a Service that lists an endpoint which Lodestone's own datapath would ignore.
 pub fn check(cache: &Cache, service: &ServiceView) -> Result<(), Cause> {
     let forbidden = |slice: &SliceView| {
         let mut listed = slice.endpoints.iter();
@@ -39,8 +39,9 @@ fn is_allowed(
     ip: IpAddr,
     health: Health,
 ) -> bool {
-    // Pods and slices are watched apart, and a rollout must not detach the Service. A slice's
-    // label can be forged, so it excuses only an endpoint that gets no traffic.
+    // Pods and slices have separate watches, and the lag between them must not detach the Service
+    // during a rollout. A tenant can forge `from_selector`, so that excuses only an endpoint which
+    // gets no traffic.
     let is_lagging = || {
         let is_starting =
             slice.from_selector && health == Health::Unready && !service.publishes_unready;
@@ -48,7 +49,7 @@ fn is_allowed(
             && (is_starting || cache.workloads.has_departed(&Key::of(&service.metadata), ip))
     };
     slice.is_placeholder(ip)
-        || endpoints::place(cache, service, slice, ip).is_some()
+        || endpoints::locate(cache, service, slice, ip).is_some()
         || is_lagging()
 }
 

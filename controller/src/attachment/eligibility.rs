@@ -51,7 +51,8 @@ pub fn families(addresses: &[IpAddr], service: &ServiceView) -> impl Iterator<It
     addresses.iter().map(|ip| IpFamily::of(*ip)).filter(|family| service.families.contains(family))
 }
 
-/// The one pod that contends inherits the place of the pod that had the claim.
+/// The entry for `workload` in the claim's status. Only one pod is ever considered, so it inherits
+/// the entry of whichever pod had the claim.
 pub fn recorded<'a>(claim: &'a PublicIPClaim, workload: Workload) -> Option<&'a Attachment> {
     match workload {
         Workload::Pod(..) => claim.attachments().iter().find(|had| had.kind == TargetKind::Pod),
@@ -59,7 +60,7 @@ pub fn recorded<'a>(claim: &'a PublicIPClaim, workload: Workload) -> Option<&'a 
     }
 }
 
-/// What keeps a pod from having any identity.
+/// Refuses a pod that can never leave as a public address.
 pub fn check_pod(pod: &PodView) -> Result<(), Cause> {
     let refuse =
         |reason, text: &str| Err(Cause::new(reason, format!("It leaves as its node: {text}")));
@@ -78,7 +79,7 @@ pub fn check_pod(pod: &PodView) -> Result<(), Cause> {
     }
 }
 
-/// Whether what serves `addresses` can serve `workload`.
+/// Refuses a workload that the backend of `addresses` cannot serve.
 fn check_backend(cache: &Cache, addresses: &[IpAddr], workload: Workload) -> Result<(), Cause> {
     let (foreign, pinning) =
         (cache.inventory.foreign_class(addresses), cache.inventory.pinning_class(addresses));
@@ -108,7 +109,8 @@ fn check_backend(cache: &Cache, addresses: &[IpAddr], workload: Workload) -> Res
         .iter()
         .any(|f| !has(&f) && cache.inventory.pools[class].ranges.has_family(*f))
     {
-        // MetalLB takes it from the same pool, where it may be another tenant's.
+        // MetalLB would take the missing family's address from the same pool, where it may be
+        // another tenant's.
         refuse(
             Reason::FamilyMismatch,
             "would pick the other family's address itself. Make the claim Dual, or \

@@ -1,6 +1,8 @@
-//! The pods behind a Service. Tenants can write EndpointSlices, so an endpoint counts only if a
-//! pod of the Service's own namespace has its address, and its node is taken from that pod, or if
-//! it is outside the cluster and the class allows it.
+//! Finds the endpoints of a Service.
+//!
+//! Tenants can write EndpointSlices, so an endpoint counts only in two cases. Either a pod of the
+//! Service's own namespace has its address, and then its node is taken from that pod. Or it is
+//! outside the cluster, and the class allows it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -15,7 +17,7 @@ use crate::object::Key;
 use crate::view::{Health, PodView, Port, ServiceView, SliceView};
 
 pub struct PortEndpoint<'a> {
-    /// `None` outside the cluster.
+    /// The endpoint's pod, or `None` for an endpoint outside the cluster.
     pub pod: Option<&'a PodView>,
     pub ready: bool,
 }
@@ -30,10 +32,10 @@ impl<'a> PortEndpoint<'a> {
     }
 }
 
-/// Backends by pod address and target port.
+/// The endpoints of one port, by their address and target port.
 pub type PortEndpoints<'a> = BTreeMap<(IpAddr, u16), PortEndpoint<'a>>;
 
-/// The backends of each of the Service's ports, up to `most` for each, and the ready ones first.
+/// Lists up to `most` endpoints for each of the Service's ports, preferring ready ones.
 pub fn of<'a>(
     cache: &'a Cache,
     service: &'a ServiceView,
@@ -41,28 +43,28 @@ pub fn of<'a>(
     most: usize,
 ) -> impl Iterator<Item = (Port, PortEndpoints<'a>)> {
     const BEST_FIRST: [Health; 3] = [Health::Ready, Health::LastResort, Health::Unready];
-    let (mut placed, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    let (mut located, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for slice in cache.workloads.slices_of(&Key::of(&service.metadata)) {
         for (name, target) in &slice.ports {
-            by_name.entry(name).or_default().push((placed.len(), *target));
+            by_name.entry(name).or_default().push((located.len(), *target));
         }
-        placed.push(BEST_FIRST.map(|wanted| {
+        located.push(BEST_FIRST.map(|wanted| {
             let all = slice.endpoints.iter();
             let all = all.filter(|(ip, health)| *health == wanted && IpFamily::of(*ip) == family);
             Vec::from_iter(
-                all.filter_map(|(ip, _)| Some((*ip, place(cache, service, slice, *ip)?))),
+                all.filter_map(|(ip, _)| Some((*ip, locate(cache, service, slice, *ip)?))),
             )
         }));
     }
     service.ports.iter().map(move |(port, name)| {
-        let (slices, placed) = (by_name.get(name).map_or(&[][..], Vec::as_slice), &placed);
+        let (slices, located) = (by_name.get(name).map_or(&[][..], Vec::as_slice), &located);
         let listed = BEST_FIRST.into_iter().enumerate().flat_map(|(rank, health)| {
             slices.iter().flat_map(move |(slice, target)| {
-                placed[*slice][rank].iter().map(move |(ip, pod)| ((*ip, *target), *pod, health))
+                located[*slice][rank].iter().map(move |(ip, pod)| ((*ip, *target), *pod, health))
             })
         });
         let (mut backends, mut enough) = (PortEndpoints::new(), Health::LastResort);
-        // A pod may be listed twice while slices are rebalanced.
+        // A pod may be listed twice while slices are rebalanced, so twice `most` entries are read.
         for (target, pod, health) in listed.take(2 * most) {
             enough = enough.max(health);
             if backends.len() < most {
@@ -73,12 +75,12 @@ pub fn of<'a>(
     })
 }
 
-/// Each port's part of `endpoints`.
+/// Divides a budget of `endpoints` evenly among `ports`.
 pub fn fair_part(endpoints: usize, ports: usize) -> usize {
     endpoints / ports.max(1)
 }
 
-/// The most backends that the Service's ports can have in all, without looking at any.
+/// An upper bound on the endpoints of all the Service's ports together. It looks up no pod.
 pub fn listed(cache: &Cache, service: &ServiceView, family: IpFamily) -> usize {
     let of_slice = |slice: &SliceView| {
         let endpoints = slice.addresses().filter(|ip| IpFamily::of(*ip) == family);
@@ -87,8 +89,9 @@ pub fn listed(cache: &Cache, service: &ServiceView, family: IpFamily) -> usize {
     cache.workloads.slices_of(&Key::of(&service.metadata)).map(of_slice).sum()
 }
 
-/// If the endpoint may be served: its pod, which one outside the cluster does not have.
-pub fn place<'a>(
+/// Returns `None` if the endpoint may not be served, `Some(None)` if it is an allowed endpoint
+/// outside the cluster, and otherwise its pod.
+pub fn locate<'a>(
     cache: &'a Cache,
     service: &ServiceView,
     slice: &SliceView,
@@ -108,12 +111,12 @@ pub fn can_serve(cache: &Cache, service: &ServiceView, family: IpFamily) -> bool
     of(cache, service, family, most).all(|(_, backends)| is_served(cache, service, &backends))
 }
 
-/// Whether a port with these backends takes new connections.
+/// Whether a port with these endpoints takes new connections.
 pub fn is_served(cache: &Cache, service: &ServiceView, backends: &PortEndpoints) -> bool {
     if !service.datapath.is_delegated {
         return backends.values().any(|backend| backend.can_serve(cache));
     }
-    // The CNI needs no agent beside the pod, and no pod at all for a port of its own proxy.
+    // The CNI needs no Lodestone agent on the pod's node, and its own proxy needs no pod at all.
     backends.values().any(|backend| backend.ready)
         || backends.is_empty() && is_proxied(cache, service)
 }
@@ -127,12 +130,12 @@ fn is_proxied(cache: &Cache, service: &ServiceView) -> bool {
 /// Explains endpoints that get no traffic.
 pub fn warnings(cache: &Cache, service: &ServiceView) -> impl Iterator<Item = Cause> {
     let key = Key::of(&service.metadata);
-    // Where Kubernetes wrote the slice, a missing pod is only a watch that lags.
+    // In a slice that Kubernetes wrote, a missing pod means only that the pod watch lags.
     let ignored = cache.workloads.slices_of(&key).find_map(|slice| {
         let mut suspect = slice
             .addresses()
             .filter(|ip| !slice.from_selector || cache.networks.infrastructure.contains(*ip));
-        suspect.find(|ip| place(cache, service, slice, *ip).is_none())
+        suspect.find(|ip| locate(cache, service, slice, *ip).is_none())
     });
     let ignored = ignored.map(|ip| {
         let message = format!(

@@ -11,12 +11,13 @@ use crate::view::{IdentityView, PodView};
 #[derive(PartialEq)]
 pub struct Selection {
     all: Vec<Key>,
-    /// The one that the pod has, and the pod's node. Absent if it names a claim, or can have none.
+    /// The identity that the pod has, and the pod's node. It is `None` if the pod names a claim of
+    /// its own, or can have no identity.
     pub winner: Option<(Key, String)>,
 }
 
 impl Selection {
-    /// `identities` are those of the pod's namespace.
+    /// Matches `pod` against the `identities` of its namespace. Returns `None` if none selects it.
     pub fn of<'a>(
         pod: &PodView,
         identities: impl Iterator<Item = &'a IdentityView>,

@@ -1,4 +1,5 @@
-//! The Services that are too large to be served. Each check is quick, whatever the Service's size.
+//! Refuses Services that are too large to serve. The checks read counts, so they stay cheap however
+//! large the Service is.
 
 use lodestone_api::Reason;
 use lodestone_proto::limits::{PORTS_OF_A_CLAIM, SOURCE_RANGES_OF_A_SERVICE};
@@ -8,10 +9,12 @@ use crate::cause::Cause;
 use crate::object::Key;
 use crate::view::ServiceView;
 
-/// Endpoints and ports, in all of a Service's EndpointSlices. Each change to one reads them all.
+/// The most endpoints and ports in all of a Service's EndpointSlices. A change to one slice makes
+/// the controller read them all.
 const MAX_LISTED: usize = 100_000;
 
-/// `ports` counts those of the claim's Services that have passed.
+/// `ports` is the running total of ports among the claim's Services. A Service that passes adds to
+/// it.
 pub fn check(cache: &Cache, service: &ServiceView, ports: &mut usize) -> Result<(), Cause> {
     let slices = cache.workloads.slices_of(&Key::of(&service.metadata));
     let listed: usize = slices.map(|slice| slice.endpoints.len() + slice.ports.len()).sum();

@@ -1,4 +1,4 @@
-//! The kinds of thing that can have a claim.
+//! A Service, a pod or an EgressIdentity that can have a claim.
 
 use std::fmt;
 
@@ -31,7 +31,7 @@ impl<'a> Workload<'a> {
         claim.spec.active_target.as_ref().is_some_and(|target| self.is(target))
     }
 
-    /// Its entry in the claim's status.
+    /// The workload's entry in the claim's status.
     pub fn recorded(self, claim: &PublicIPClaim) -> Option<&Attachment> {
         claim.attachments().iter().find(|had| self.id() == (had.kind, &had.name))
     }

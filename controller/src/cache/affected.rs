@@ -17,17 +17,17 @@ pub struct Affected {
     pub nodes: BTreeSet<String>,
     pub peers: BTreeSet<String>,
     pub identities: BTreeSet<Key>,
-    /// Only those that have an identity or ask for one, or did.
+    /// Has only pods that have an identity or name a claim, or did before the change.
     pub pods: BTreeSet<Key>,
     pub namespaces: BTreeSet<String>,
     pub networks: BTreeSet<IpNet>,
-    /// Addresses whose objects need no look unless their plans change.
+    /// Addresses to plan again. Their PublicIPs are reconciled only if the plans change.
     pub plans: BTreeSet<IpAddr>,
-    /// Any address may need another holder.
+    /// A node, an agent or the cluster's networks changed, so every address is planned again.
     pub elections: bool,
-    /// Which nodes speak BGP to which peers may have changed.
+    /// The nodes that speak BGP to each peer may have changed.
     pub peerings: bool,
-    /// A claim that waits may be able to bind now.
+    /// An address or a limit was freed, so a claim that waits may be able to bind.
     pub waiting_claims: bool,
     /// A class's spec changed.
     pub class_specs: bool,

@@ -1,4 +1,4 @@
-//! The endpoints whose pods are gone, until their EndpointSlices catch up.
+//! Remembers the endpoints whose pods are gone, until their EndpointSlices drop them too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use crate::object::Key;
 use crate::view::SliceView;
 
-/// By EndpointSlice.
+/// The addresses of such endpoints, by EndpointSlice.
 #[derive(Default)]
 pub struct Departed(BTreeMap<Key, BTreeSet<IpAddr>>);
 

@@ -17,7 +17,8 @@ pub struct Inventory {
     pub classes: BTreeMap<String, PublicIPClass>,
     /// Each class's parsed spec.
     pub pools: BTreeMap<String, Pool>,
-    /// The answers of other backends' provisioners, by class. A class has none until the first call.
+    /// The answers of other backends' provisioners, by class. A class has none until the first
+    /// call.
     pub provisioners: BTreeMap<String, ProvisionerState>,
     /// The labels of each namespace, by which classes select it.
     pub namespaces: BTreeMap<String, Labels>,
@@ -29,17 +30,18 @@ pub struct Inventory {
     pub claims_by_address: Relation<IpAddr, Key>,
     pub addresses_by_claim: Relation<Key, IpAddr>,
     pub addresses_by_class: Relation<String, IpAddr>,
-    /// The addresses that a class's backend also serves while they are switched to or from the class.
+    /// The addresses that a class's backend also serves while they are switched to or from the
+    /// class.
     pub switching_by_class: Relation<String, IpAddr>,
 }
 
 impl Inventory {
-    /// The PublicIPs whose `claimRef` has this namespace and name.
+    /// The PublicIPs whose `claimRef` has the claim's namespace and name, whatever its UID.
     pub fn referring_to(&self, claim: &Key) -> impl Iterator<Item = (IpAddr, &PublicIP)> + use<'_> {
         self.addresses_by_claim.get(claim).map(|ip| (*ip, &self.public_ips[ip]))
     }
 
-    /// The claim that has `public_ip` now.
+    /// The claim that `public_ip` is bound to.
     pub fn claim_of(&self, public_ip: &PublicIP) -> Option<&PublicIPClaim> {
         self.claims.get(&public_ip.claim_key()?).filter(|claim| claim.holds(public_ip))
     }
@@ -49,42 +51,45 @@ impl Inventory {
         pair.is_some_and(|(labels, pool)| pool.namespaces.matches(labels))
     }
 
-    /// False for a class that does not exist, since a restore may bring it back after its addresses.
+    /// Whether another backend serves the class. This is false for a class that does not exist,
+    /// since a restore may bring a class back after its addresses.
     pub fn is_foreign(&self, class: &str) -> bool {
         self.classes.get(class).is_some_and(|class| !class.is_ours())
     }
 
-    /// The class, if our agents do not serve all of `addresses`.
+    /// The class of the first of `addresses` that another backend serves.
     pub fn foreign_class(&self, addresses: &[IpAddr]) -> Option<&str> {
         let mut classes = addresses.iter().map(|ip| self.public_ips[ip].spec.class_name.as_str());
         classes.find(|class| self.is_foreign(class))
     }
 
-    /// The class whose backend is told of `addresses`. During a switch our agents serve them too.
+    /// The class whose backend must be told of `addresses`. During a switch between backends,
+    /// Lodestone's agents serve them too.
     pub fn pinning_class(&self, addresses: &[IpAddr]) -> Option<&str> {
         let mut others = addresses.iter().filter_map(|ip| self.public_ips[ip].also_in_class());
         self.foreign_class(addresses).or_else(|| others.find(|class| self.is_foreign(class)))
     }
 
-    /// `None` for an address that is not adopted.
+    /// What the provider says of the address, or `None` if the PublicIP has no `providerRef`.
     pub fn adoption(&self, ip: IpAddr, public_ip: &PublicIP) -> Option<Adoption> {
-        let (id, backend) =
+        let (id, provisioner) =
             (public_ip.provider_id()?, self.provisioners.get(&public_ip.spec.class_name));
-        Some(match backend.and_then(|backend| backend.reservations.get(id)) {
+        Some(match provisioner.and_then(|provisioner| provisioner.reservations.get(id)) {
             Some(Some(held)) if held.address.parse() == Ok(ip) => {
                 Adoption::Held { in_use: held.in_use }
             }
             Some(_) => Adoption::Gone,
-            // The last leader's word stands until the provider answers this one.
+            // Until the provider answers this leader, the phase that the last one wrote is kept.
             None if public_ip.phase() == PublicIPPhase::Lost => Adoption::Gone,
             None => Adoption::Unknown,
         })
     }
 
-    /// It is not adopted, or its provider has confirmed it.
+    /// Whether the address really belongs to its class: the provider has confirmed it, or the class
+    /// allocates its own addresses.
     pub fn is_confirmed(&self, ip: IpAddr, public_ip: &PublicIP) -> bool {
         match self.adoption(ip, public_ip) {
-            Some(standing) => matches!(standing, Adoption::Held { .. }),
+            Some(adoption) => matches!(adoption, Adoption::Held { .. }),
             None => self.provisioners.get(&public_ip.spec.class_name).is_none_or(|b| b.allocates),
         }
     }
@@ -113,7 +118,7 @@ impl Inventory {
             let members = self.addresses_by_class.get(name);
             affected.claims.extend(members.filter_map(|ip| self.public_ips[ip].claim_key()));
         }
-        // A deleted PublicIP stays until its class has recorded it as freed.
+        // A deleted PublicIP waits for its class to list it as freed, so it is reconciled again.
         let freed =
             old.iter().chain(new).flat_map(|class| &class.status).flat_map(|s| &s.recently_freed);
         let freed = freed.flat_map(|ip| ip.parse::<IpAddr>());

@@ -1,7 +1,7 @@
 //! The watched objects, with the look-ups that more than one kind of decision needs.
 //!
-//! Each part updates itself, and records in [`Affected`] what has to be decided again. Decisions only
-//! read the cache.
+//! Each part updates itself, and records in [`Affected`] what has to be decided again. Decisions
+//! only read the cache.
 
 mod affected;
 mod departed;
@@ -33,7 +33,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Whether agents are told of `network`: a known one, or a pod's address outside them all.
+    /// Whether agents should list `network` as internal: it is one of the cluster's networks, or
+    /// the address of a pod that is in none of them.
     pub fn is_internal_network(&self, network: &IpNet) -> bool {
         let ip = network.addr();
         self.networks.internal.contains(network)
@@ -42,7 +43,7 @@ impl Cache {
                 && self.workloads.is_pod_address(ip)
     }
 
-    /// It is not a pod's, a Service's, a node's or a gateway's, nor a public address.
+    /// Whether `ip` is outside the cluster: no pod, Service, node, gateway or PublicIP has it.
     pub fn is_outside(&self, ip: IpAddr) -> bool {
         let inside = [
             &self.networks.internal_addresses,
@@ -52,20 +53,21 @@ impl Cache {
         !inside.iter().any(|set| set.contains(ip)) && !self.workloads.is_pod_address(ip)
     }
 
-    /// A node, a gateway, a pod or a Service has it, or may get it.
+    /// Whether a node, a gateway, a pod or a Service has `ip`, or could be given it.
     pub fn is_cluster_address(&self, ip: IpAddr) -> bool {
         self.networks.infrastructure.contains(ip)
             || self.networks.cluster_ranges.contains(ip)
             || self.workloads.is_in_pod_network(ip)
     }
 
-    /// The network, or a Service that did not get it from us, uses `ip`.
+    /// Whether the cluster uses `ip`, or a Service has it from something other than Lodestone.
     pub fn is_used_elsewhere(&self, ip: IpAddr) -> bool {
         self.is_cluster_address(ip)
             || self.workloads.services_by_foreign_address.get(&ip).next().is_some()
     }
 
-    /// New pods there must not start unless the controller has said what they leave as.
+    /// Whether a pod of `namespace` could have an identity. New pods there must not start until the
+    /// controller has said which address they leave as.
     pub fn is_guarded(&self, namespace: &str) -> bool {
         let all = || Key::all_in(namespace);
         namespace != self.settings.namespace
@@ -74,7 +76,8 @@ impl Cache {
                 || self.workloads.pods_by_claim.range(all()).next().is_some())
     }
 
-    /// Rebuilds the networks and the pools, which depend on many objects, once after a batch of changes.
+    /// Rebuilds the networks and the pools, which depend on many objects, once after a batch of
+    /// changes.
     pub fn refresh(&mut self, affected: &mut Affected) {
         let Self { settings, inventory, workloads, nodes, networks } = self;
         nodes.refresh_links(affected);

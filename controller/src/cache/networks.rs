@@ -49,7 +49,7 @@ impl Networks {
         affected.elections |= changes(&mut self.reported_pod_ranges, node, ranges);
     }
 
-    /// Finds the addresses that the network itself uses, and tells whether they changed.
+    /// Rebuilds `segments` and `infrastructure`. Returns whether `infrastructure` changed.
     pub fn refresh_infrastructure(&mut self, nodes: &Nodes, workloads: &Workloads) -> bool {
         let links = || nodes.links.values().flatten();
         self.segments = links().flat_map(|link| &link.subnets).map(IpNet::trunc).collect();
@@ -60,7 +60,7 @@ impl Networks {
             .chain(links().flat_map(|link| link.gateways.iter().copied()))
             .chain(workloads.api_server_addresses())
             .for_each(|ip| used.set(ip, true));
-        // Point-to-point subnets (/31 and /127) set no address aside.
+        // Point-to-point subnets (/31 and /127) have no network or broadcast address.
         for segment in
             self.segments.iter().filter(|net| net.max_prefix_len() - net.prefix_len() > 1)
         {
@@ -72,7 +72,7 @@ impl Networks {
         mem::replace(&mut self.infrastructure, used) != self.infrastructure
     }
 
-    /// Tells whether they changed.
+    /// Rebuilds the internal networks and `cluster_ranges`. Returns whether either changed.
     pub fn refresh_internal(
         &mut self,
         nodes: &Nodes,

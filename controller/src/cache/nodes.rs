@@ -30,7 +30,7 @@ impl Nodes {
         self.incarnations.get(node).copied().unwrap_or(0)
     }
 
-    /// Its agent has reported, to this leader or an earlier one.
+    /// Whether the node's agent has ever reported, to this leader or an earlier one.
     pub fn has_agent(&self, node: &str) -> bool {
         self.links.contains_key(node)
     }
@@ -54,10 +54,11 @@ impl Nodes {
         }
     }
 
-    /// A life that the API server could not store is no real one, and is ignored.
-    pub fn raise_incarnation(&mut self, node: &str, life: u64, affected: &mut Affected) {
-        if life > self.incarnation(node) && i64::try_from(life).is_ok() {
-            self.incarnations.insert(node.into(), life);
+    /// Records an incarnation if it is higher than the known one. A number too large for the API
+    /// server to store cannot be real, and is ignored.
+    pub fn raise_incarnation(&mut self, node: &str, incarnation: u64, affected: &mut Affected) {
+        if incarnation > self.incarnation(node) && i64::try_from(incarnation).is_ok() {
+            self.incarnations.insert(node.into(), incarnation);
             affected.nodes.insert(node.into());
             affected.elections = true;
         }

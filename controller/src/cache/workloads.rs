@@ -29,7 +29,8 @@ pub struct Workloads {
     departed: Departed,
 }
 
-/// The API servers keep this EndpointSlice themselves. A tenant could label another like it.
+/// The EndpointSlice of the API servers. It is found by name, because a tenant could give another
+/// slice the same labels.
 fn api_servers() -> Key {
     Key::new("default", "kubernetes")
 }
@@ -49,12 +50,12 @@ impl Workloads {
         self.pods_by_address.get(&ip).next().is_some()
     }
 
-    /// A pod outside the host's network has `ip`, in any namespace.
+    /// Whether a pod without `hostNetwork` has `ip`, in any namespace.
     pub fn is_in_pod_network(&self, ip: IpAddr) -> bool {
         self.pods_by_address.get(&ip).any(|pod| !self.pods[pod].host_network)
     }
 
-    /// A pod of the Service's namespace had `ip` while one of the Service's slices listed it.
+    /// Whether one of the Service's slices still lists `ip` for a pod that has gone.
     pub fn has_departed(&self, service: &Key, ip: IpAddr) -> bool {
         let mut slices = self.slices_by_service.get(service);
         slices.any(|slice| self.departed.contains(slice, ip))
@@ -71,7 +72,8 @@ impl Workloads {
         inventory: &Inventory,
         affected: &mut Affected,
     ) {
-        // To change its class, a Service must stop being a load balancer for a moment.
+        // To change its `loadBalancerClass`, a Service must stop being a load balancer for a
+        // moment. That version is skipped, so that the address stays served.
         let is_between_classes =
             |new: &ServiceView| new.is_switching && new.balancer == Balancer::None;
         let versions = self.services.get(key).zip(new.as_ref());
@@ -185,7 +187,8 @@ impl Workloads {
         true
     }
 
-    /// The oldest identities have theirs first.
+    /// Shares the namespace's limit on destinations among its identities, oldest first. Returns the
+    /// identities that have passed the limit or come back within it.
     pub fn share_destinations(&mut self, namespace: &str) -> Vec<Key> {
         let mut all = Vec::from_iter(self.identities.range_mut(Key::all_in(namespace)));
         all.retain(|(_, identity)| identity.networks <= DESTINATIONS_OF_AN_IDENTITY);

@@ -7,11 +7,12 @@ use ipnet::IpNet;
 use lodestone_api::address::{IpFamily, networks};
 use rangemap::RangeInclusiveSet;
 
-/// Addresses of both families, kept as intervals: a /48 costs what a /28 does.
+/// Addresses of both families, stored as intervals so that a large range costs no more than a small
+/// one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AddressSet(RangeInclusiveSet<u128>);
 
-/// IPv4 takes its mapped place in the IPv6 number line, where no class may have a range.
+/// IPv4 addresses are numbered as IPv4-mapped IPv6 addresses, which no class may have as a range.
 fn number(ip: IpAddr) -> u128 {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().into(),

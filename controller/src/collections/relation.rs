@@ -7,7 +7,7 @@ use std::ops::{Range, RangeBounds};
 /// A secondary index: for each `A`, the `B`s that refer to it.
 pub struct Relation<A, B>(BTreeMap<A, Referrers<B>>);
 
-/// Most often there is one, and a set would take room for eleven.
+/// Most keys have one referrer, and a `BTreeSet` would allocate room for eleven.
 enum Referrers<B> {
     One(B),
     Many(BTreeSet<B>),
@@ -30,7 +30,7 @@ impl<B: Ord + Clone> Referrers<B> {
         }
     }
 
-    /// Tells whether it was the last.
+    /// Returns whether `old` was the last referrer.
     fn remove(&mut self, old: &B) -> bool {
         match self {
             Self::One(one) => one == old,

@@ -10,7 +10,7 @@ pub fn replace<K: Ord + Clone, V>(map: &mut BTreeMap<K, V>, key: &K, new: Option
     }
 }
 
-/// Like `replace`, but tells only whether anything changed.
+/// Like `replace`, but returns whether the entry changed.
 pub fn changes<K: Ord + Clone, V: PartialEq>(
     map: &mut BTreeMap<K, V>,
     key: &K,

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use lodestone_proto::agent as proto;
 use prost::bytes::Bytes;
 
-/// One revision of what agents are told. `None` removes.
+/// What one revision adds, replaces or removes. An entry with `None` is a removal.
 #[derive(Default)]
 pub struct Changes {
     pub revision: u64,
@@ -16,7 +16,7 @@ pub struct Changes {
     pub peers: Vec<(String, Option<Arc<proto::Peer>>)>,
     pub policies: Vec<(String, Option<Arc<proto::RoutePolicy>>)>,
     pub guarded: Vec<(String, Option<proto::Selectors>)>,
-    /// Each of these comes with whether it is listed now.
+    /// Each pod, and each network below, comes with `true` to list it or `false` to remove it.
     pub pods: Vec<(Arc<ListedPod>, bool)>,
     pub networks: Vec<(IpNet, bool)>,
 }
@@ -35,8 +35,8 @@ impl Changes {
 
 #[derive(Debug, PartialEq)]
 pub struct ListedPod {
-    /// Without its destinations.
+    /// The pod's entry, without its destinations.
     pub pod: proto::Pod,
-    /// See [`IdentityView::destinations`](crate::view::IdentityView::destinations).
+    /// The encoded destinations, which all pods of one identity share.
     pub destinations: Bytes,
 }

@@ -17,7 +17,8 @@ impl ListedNodes {
         self.0.keys()
     }
 
-    /// Adds the node to `changes` if it differs from what was sent. Returns whether it is newly listed.
+    /// Adds the node to `changes` if it differs from what was sent. Returns whether it is newly
+    /// listed.
     pub fn update(&mut self, cache: &Cache, name: &String, changes: &mut Changes) -> bool {
         let new = for_agents(cache, name);
         let old = replace(&mut self.0, name, new.clone());
@@ -29,7 +30,7 @@ impl ListedNodes {
     }
 }
 
-/// The node as agents see it, if it has the datapath.
+/// The node as agents see it, or `None` if it has no link with the datapath attached.
 fn for_agents(cache: &Cache, name: &str) -> Option<proto::Node> {
     let hooked = cache.nodes.links_of(name).iter().filter(|link| link.is_hooked());
     let links: Vec<_> = hooked.map(|link| to_proto(link.reported.clone())).collect();

@@ -1,4 +1,4 @@
-//! What agents are told of pods, and of where their identities apply.
+//! The pods, internal networks and guarded namespaces that agents need for outbound identities.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,7 +21,8 @@ pub struct Outbound {
     guarded: BTreeMap<String, proto::Selectors>,
 }
 
-/// Notes the pods that a change to an address's plan concerns, of those that have its identity.
+/// Marks as affected the pods of the address's EgressIdentity that must be listed again, given the
+/// address's old and new plan.
 pub fn touch_pods(
     selections: &Selections,
     plans: [Option<&AddressPlan>; 2],
@@ -79,8 +80,9 @@ impl Outbound {
         changes: &mut Changes,
     ) {
         let old = self.pods.remove(key);
-        // The CNI plugin holds a starting pod until it is listed, so it can wait for its node's
-        // ports. A running pod is listed at once, or it would go on leaving as its node.
+        // The CNI plugin holds a starting pod back until it is listed, so listing can wait until
+        // its node has source ports. A running pod is listed at once, or it would go on leaving
+        // from its node's address.
         let can_wait = |ListedPod { pod: new, .. }: &ListedPod| {
             old.as_ref().is_none_or(|old| old.pod.uid != new.uid)
                 && cache.workloads.pods[key].addresses.is_empty()

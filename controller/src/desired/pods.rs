@@ -14,7 +14,7 @@ use crate::cache::Cache;
 use crate::object::Key;
 use crate::placement::Placements;
 
-/// The pod as its agent sees it, if it must not leave as its node.
+/// The pod as its agent sees it, or `None` if the pod leaves from its node's address as usual.
 pub fn for_agents(
     cache: &Cache,
     selections: &Selections,
@@ -41,8 +41,9 @@ pub fn for_agents(
     Some(ListedPod { pod: entry, destinations: identity.destinations() })
 }
 
-/// Only the first claim of a family counts, so that a pod never leaves as a later one meanwhile.
-/// A claim that does not exist may turn out to be of either.
+/// The address of `family` that a pod has from its own claims. Only its first claim of that family
+/// counts, so the pod never leaves as a later claim while the first is pending. A claim that does
+/// not exist counts for both families.
 fn own_address(
     cache: &Cache,
     placements: &Placements,
@@ -61,7 +62,8 @@ fn own_address(
         .map(|(ip, _)| ip)
 }
 
-/// Its node is about to get its first ports of an address that `entry` leaves as.
+/// Whether the pod's node is about to get its first source ports of an address that the pod leaves
+/// as.
 pub fn awaits_ports(placements: &Placements, entry: &proto::Pod) -> bool {
     let mut plans = entry.leaves_as.iter().filter_map(|ip| placements.plans.get(&ip.parse().ok()?));
     plans.any(|plan| plan.unsaved_first_grants().any(|node| *node == entry.node))

@@ -9,7 +9,8 @@ use super::nodes::ListedNodes;
 use crate::cache::{Affected, Cache};
 use crate::fleet::Fleet;
 
-/// Comes after nodes are planned, and before addresses.
+/// Adds the changed peers and policies to `changes`. Call it after nodes are listed and before
+/// addresses are planned, because those plans read the policies.
 pub fn update(
     cache: &Cache,
     fleet: &mut Fleet,
@@ -45,7 +46,8 @@ pub fn update(
     }
 }
 
-/// Tells whether a node has become known to all.
+/// Lets new nodes announce once every agent has acknowledged them. Returns whether any was
+/// admitted.
 fn admit_newcomers(cache: &Cache, fleet: &mut Fleet, listed: &ListedNodes) -> bool {
     let mut newcomers = mem::take(&mut fleet.speakers.newcomers);
     let before = newcomers.len();

@@ -1,6 +1,7 @@
-//! Which pods of a namespace may have an EgressIdentity, for a node that cannot ask the controller.
+//! The pod selectors of a namespace, for nodes to use while they cannot reach the controller.
 //!
-//! A node holds back the pods that are selected, so any doubt is settled by selecting more.
+//! Such a node keeps the selected pods from starting. Selecting too many is safe and too few is
+//! not, so every doubt here widens the selection.
 
 use kube::core::Expression;
 use lodestone_proto::agent::{Requirement, Selector, Selectors};
@@ -10,10 +11,10 @@ use crate::cache::Cache;
 use crate::object::Key;
 use crate::view::IdentityView;
 
-/// Tenants write selectors and every node keeps them, so a namespace that has more selectors,
-/// requirements and values than this is sent as one selector of all pods.
+/// A namespace with more selectors, requirements and values than this is sent as one selector of
+/// all pods, because tenants write selectors and every node stores them.
 const MAX_TERMS: usize = 256;
-/// Likewise in bytes, since the schema limits the length of neither keys nor values.
+/// The same limit in bytes, since the schema limits the length of neither keys nor values.
 const MAX_BYTES: usize = 16 * 1024;
 
 pub fn for_agents(cache: &Cache, namespace: &str) -> Selectors {
@@ -30,14 +31,14 @@ pub fn for_agents(cache: &Cache, namespace: &str) -> Selectors {
     Selectors { namespace: namespace.into(), selectors }
 }
 
-/// An invalid selector has no requirements, as any pod may be one that it was meant for.
+/// An invalid selector yields no requirements, so it selects every pod that it could have meant.
 fn selector(identity: &IdentityView) -> Selector {
     Selector { requirements: identity.selector.expressions().filter_map(requirement).collect() }
 }
 
 fn requirement(expression: Expression) -> Option<Requirement> {
     let (key, values, negated) = match expression {
-        // Agents would read an empty set as any value.
+        // Agents would read an empty set as "any value", so the requirement is left out.
         Expression::In(_, values) | Expression::NotIn(_, values) if values.is_empty() => {
             return None;
         }

@@ -31,19 +31,19 @@ impl AddressPass<'_> {
         let is_first = changes.revision == 1;
         let mut addresses = Vec::from_iter(&affected.plans | &affected.addresses);
         if is_first {
-            // What the last leader had found room for gets it again.
+            // Claims that were Ready go first, so they keep their room in the nodes' tables.
             let inventory = &self.state.cache.inventory;
             let claim = |ip: &IpAddr| inventory.claim_of(inventory.public_ips.get(ip)?);
             addresses.sort_by_cached_key(|ip| !claim(ip).is_some_and(|claim| claim.is(READY)));
         }
         let mut waiting = BTreeSet::new();
         for ip in addresses {
-            let draw = |state: &State| {
-                state.placements.plans.get(&ip).and_then(AddressPlan::draw).cloned()
+            let pool_usage = |state: &State| {
+                state.placements.plans.get(&ip).and_then(AddressPlan::pool_usage).cloned()
             };
-            let (before, is_changed) = (draw(self.state), affected.addresses.contains(&ip));
+            let (before, is_changed) = (pool_usage(self.state), affected.addresses.contains(&ip));
             self.plan_address(ip, affected, changes, now);
-            let after = draw(self.state).unwrap_or_default();
+            let after = pool_usage(self.state).unwrap_or_default();
             if is_changed && !is_first {
                 self.pacing.charge(&after.namespace, after.load, now.monotonic);
             }
@@ -63,7 +63,7 @@ impl AddressPass<'_> {
         changes: &mut Changes,
         now: Now,
     ) {
-        /// What statuses show of the address, apart from a change of holder or standbys.
+        /// The parts of a plan that statuses show, apart from which nodes are elected.
         fn shown(plan: Option<&AddressPlan>) -> impl PartialEq {
             let serving = plan.and_then(|plan| plan.serving.as_ref());
             serving.map(|s| (&s.workloads, s.elected.is_some(), &s.blocks, &s.unready, &s.shortage))
@@ -73,8 +73,9 @@ impl AddressPass<'_> {
         let old = placements.set_plan(ip, plan);
         let (old, new) = (old.as_ref(), placements.plans.get(&ip));
         let [before, after] = [old, new].map(|plan| plan.map(|plan| &plan.address));
-        let milestone = new.and_then(|plan| plan.serving.as_ref()).map(|serving| serving.milestone);
-        if before != after || milestone == Some(changes.revision) {
+        let required_revision =
+            new.and_then(|plan| plan.serving.as_ref()).map(|serving| serving.required_revision);
+        if before != after || required_revision == Some(changes.revision) {
             changes.addresses.push((ip, after.cloned()));
         }
         outbound::touch_pods(selections, [old, new], affected);

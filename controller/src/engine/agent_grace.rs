@@ -1,5 +1,7 @@
-//! Tainted nodes that have lost their agent's pod. A DaemonSet deletes a pod before it makes the
-//! next, and to lift the taint in between would let every waiting pod onto the node.
+//! Gives a tainted node a grace period when its agent's pod disappears.
+//!
+//! A DaemonSet deletes a pod before it creates the replacement. Lifting the taint in between would
+//! let every waiting pod onto the node.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -14,7 +16,7 @@ pub struct AgentGrace {
 }
 
 impl AgentGrace {
-    /// Until when another agent pod is waited for, if one is.
+    /// Returns the end of the node's grace period, or `None` if it is not in one.
     pub fn wait(&mut self, new_nodes: &NewNodes, node: &str, now: Instant) -> Option<Instant> {
         let is_tainted = new_nodes.taints.get(node).is_some_and(Taints::is_automatic);
         if !is_tainted || new_nodes.gets_agent(node) {

@@ -1,5 +1,5 @@
-//! The claims that need addresses, oldest first. One is served at a time, so each choice sees all
-//! earlier ones.
+//! The claims that need addresses, oldest first. They are allocated one at a time, so that each
+//! choice of an address sees all earlier ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ pub struct AllocationQueue {
     waiting: BTreeSet<(Age, Key)>,
     arrivals: BTreeMap<Key, u64>,
     arrived: u64,
-    /// A choice is being written.
+    /// The write of one claim's chosen addresses is in flight, so the next claim must wait.
     pub is_writing: bool,
 }
 

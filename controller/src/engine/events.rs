@@ -1,4 +1,4 @@
-//! Turns standing problems into Kubernetes Events, once each.
+//! Emits a Kubernetes Event when a problem first appears, and not again while it lasts.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,12 +14,12 @@ use crate::object::Kind;
 use crate::reconcile::Decision;
 use crate::write::Write;
 
-/// Past this, new Events are dropped. Conditions still say what they would have.
+/// New Events are dropped while this many wait to be written. Conditions still show the problems.
 const MAX_BACKLOG: usize = 10_000;
 
 #[derive(Default)]
 pub struct Events {
-    standing: BTreeMap<Subject, Vec<Cause>>,
+    active: BTreeMap<Subject, Vec<Cause>>,
     backlog: VecDeque<Write>,
 }
 
@@ -31,16 +31,16 @@ impl Events {
         decision: &Decision,
         now: Timestamp,
     ) {
-        let old = self.standing.remove(subject).unwrap_or_default();
+        let old = self.active.remove(subject).unwrap_or_default();
         let Some((kind, meta)) = object else { return };
         let warnings = decision.warnings.iter().map(|cause| ("Warning", cause));
         let all = warnings.chain(decision.hint.iter().map(|cause| ("Normal", cause)));
         for (type_, cause) in all.clone().filter(|(_, cause)| !old.contains(cause)) {
             self.emit(kind, meta, type_, cause, now);
         }
-        let standing: Vec<_> = all.map(|(_, cause)| cause.clone()).collect();
-        if !standing.is_empty() {
-            self.standing.insert(subject.clone(), standing);
+        let active: Vec<_> = all.map(|(_, cause)| cause.clone()).collect();
+        if !active.is_empty() {
+            self.active.insert(subject.clone(), active);
         }
     }
 
@@ -55,7 +55,7 @@ impl Events {
         if self.backlog.len() >= MAX_BACKLOG {
             return;
         }
-        // The name follows from the content, so a new leader does not say it all again.
+        // The Event's name is a hash of its content, so a new leader does not repeat it.
         let mut hasher = DefaultHasher::new();
         (&about.uid, cause.reason.as_str(), &cause.message).hash(&mut hasher);
         let resource = kind.resource();

@@ -45,7 +45,7 @@ pub fn families(inventory: &Inventory, takeovers: u64) -> Vec<Family> {
             "claim_in_trouble",
             Gauge,
             "Claims that are not bound, or are attached and not served",
-            inventory.claims.values().filter_map(trouble).collect(),
+            inventory.claims.values().filter_map(in_trouble).collect(),
         ),
         (
             "failovers",
@@ -56,7 +56,7 @@ pub fn families(inventory: &Inventory, takeovers: u64) -> Vec<Family> {
     ]
 }
 
-/// As in the agents' metrics.
+/// The labels that identify an address. They match those of the agents' metrics.
 fn identify(public_ip: &PublicIP) -> Vec<(&'static str, String)> {
     let claim = public_ip.claim_key().unwrap_or_default();
     vec![("address", public_ip.spec.address.clone()), ("claim", claim.to_string())]
@@ -97,7 +97,7 @@ fn usage(class: &PublicIPClass) -> impl Iterator<Item = Series> {
     })
 }
 
-fn trouble(claim: &PublicIPClaim) -> Option<Series> {
+fn in_trouble(claim: &PublicIPClaim) -> Option<Series> {
     let ready = claim.condition(READY).filter(|ready| !is_true(ready))?;
     let name = format!("{}/{}", claim.namespace()?, claim.name_any());
     (!claim.is(BOUND) || claim.is(ATTACHED))

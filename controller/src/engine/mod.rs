@@ -88,8 +88,8 @@ impl Engine {
     }
 
     /// Processes everything that has happened since the last call, and returns the next revision if
-    /// agents need one. Call it before `next_job`. The first revision comes once every kind has been
-    /// listed, even if it is empty.
+    /// agents need one. Call it before `next_job`. The first revision comes once every kind has
+    /// been listed, even if it is empty.
     pub fn plan(&mut self, now: Now) -> Option<Changes> {
         if !self.intake.is_synced() {
             return None;
@@ -141,7 +141,8 @@ impl Engine {
         self.scheduler.next_job(&self.state, now)
     }
 
-    /// Takes the outcome of a job. The written object is stored at once, without waiting for its watch.
+    /// Takes the outcome of a job. The written object is stored at once, without waiting for its
+    /// watch.
     pub fn finish(&mut self, job: Job, outcome: Outcome, now: Now) {
         self.scheduler.finish(&job, &outcome, now);
         if let Outcome::Done(Some(object)) = outcome
@@ -192,7 +193,8 @@ impl Engine {
         }
     }
 
-    /// Takes in the changes that have waited, until they reach a second claim of their namespace.
+    /// Stores the changes of namespaces whose pause is over. It stops once two claims of a
+    /// namespace are affected, so that the namespace can be paused again before the rest.
     fn end_pauses(&mut self, now: Now) {
         for namespace in self.intake.pacing.due(now.monotonic) {
             while self.affected.claims.range(Key::all_in(&namespace)).nth(1).is_none()

@@ -1,7 +1,8 @@
-//! Keeps a namespace with large addresses from taking up the controller and the agents.
+//! Keeps a namespace whose addresses have many ports or endpoints from monopolising the controller
+//! and the agents.
 //!
-//! Planning such an address earns its namespace a pause. Changes to its objects wait meanwhile, the
-//! latest of each, as they would behind a slow watch.
+//! Planning such an address pauses its namespace. Meanwhile changes to the namespace's objects are
+//! held back, and only the latest version of each is kept, as if the watch were slow.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -11,22 +12,22 @@ use serde_json::Value;
 
 use crate::object::{Key, Kind};
 
-/// For each entry that is planned. It is some twenty times the work that the entry causes.
+/// The pause for each planned table entry. It is about twenty times the work that the entry causes.
 const PAUSE_PER_ENTRY: Duration = Duration::from_micros(20);
-/// A port has pages of buckets to fill on every node.
+/// A port counts as this many entries, because every node must fill its hash buckets.
 const ENTRIES_PER_PORT: usize = 8;
-/// A pause shorter than this is carried over, so that most changes never wait.
+/// Pauses add up, and take effect only beyond this much, so most changes never wait.
 const CREDIT: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// `None` for an object that is gone.
+/// A new version of an object, or `None` if the object is gone.
 pub type Change = (Kind, Key, Option<Value>);
 
 #[derive(Default)]
 pub struct Pacing(BTreeMap<String, Pause>);
 
 struct Pause {
-    /// The end of the pause, plus the credit.
+    /// When the namespace's pauses will have run out. Changes flow again `CREDIT` before that.
     paid_at: Instant,
     order: VecDeque<(Kind, Key)>,
     held: BTreeMap<(Kind, Key), Option<Value>>,
@@ -39,7 +40,7 @@ impl Pause {
 }
 
 impl Pacing {
-    /// `load` is what the address has beyond its reserve.
+    /// Lengthens the namespace's pause. `load` is what the planned address has beyond its reserve.
     pub fn charge(&mut self, namespace: &str, load: Load, now: Instant) {
         let entries = ENTRIES_PER_PORT * load.ports + load.endpoints + load.source_ranges;
         if entries > 0 {
@@ -50,7 +51,7 @@ impl Pacing {
         }
     }
 
-    /// Returns the change if it need not wait.
+    /// Returns the change if it can be stored now, and otherwise holds it back.
     pub fn admit(&mut self, change: Change, now: Instant) -> Option<Change> {
         let kind = change.0;
         let is_paced =
@@ -65,14 +66,14 @@ impl Pacing {
         None
     }
 
-    /// A later version of the object has come another way.
+    /// Drops a held version, because the controller's own write has returned a later one.
     pub fn supersede(&mut self, kind: Kind, key: &Key) {
         if let Some(pause) = self.0.get_mut(&key.namespace) {
             pause.held.remove(&(kind, key.clone()));
         }
     }
 
-    /// The namespaces whose changes need wait no longer.
+    /// The namespaces whose pause is over and that have changes held back.
     pub fn due(&mut self, now: Instant) -> Vec<String> {
         self.0.retain(|_, pause| pause.paid_at > now || !pause.held.is_empty());
         let due = self.0.iter().filter(|(_, pause)| pause.is_over(now) && !pause.held.is_empty());

@@ -1,6 +1,7 @@
-//! The order in which objects are decided. Each has at most one write under way.
+//! The work queue, which orders the objects to reconcile. Each has at most one write in flight.
 //!
-//! Namespaces take turns, so that one with thousands of objects waiting delays another by one.
+//! Namespaces are served round-robin, so thousands of objects waiting in one namespace delay
+//! another namespace by one write.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -15,23 +16,23 @@ const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(FIRST_RETRY)
     .with_max_delay(SLOWEST_RETRY)
     .without_max_times();
-/// A class's counts take a pass over its addresses, so changes to them are gathered.
+/// Changes to a class are batched, because its status takes a pass over all its addresses.
 const CLASS_DELAY: Duration = Duration::from_millis(250);
-/// Likewise an identity's, over its pods.
+/// Changes to an identity are batched, because its status takes a pass over all its pods.
 const IDENTITY_DELAY: Duration = Duration::from_millis(50);
-/// A peer's counts of routes change with every address.
+/// Changes to a peer are batched, because its route counts change with every address.
 const PEER_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// Packets are dropped, or may leak, until it is written.
+    /// Packets are dropped, or may leave from the wrong address, until the write is done.
     Urgent,
     Normal,
-    /// The address is served meanwhile, and thousands may come at once.
+    /// The address is served without the write, and a node's loss may queue thousands at once.
     Background,
 }
 
-/// The urgency, the round, and the order of arrival.
+/// The sort key of a queued subject: its urgency, its round, and its order of arrival.
 type Position = (Urgency, u64, u64);
 
 #[derive(Default)]
@@ -41,7 +42,7 @@ pub struct Queue {
     tickets: u64,
     /// The round that is being served.
     round: u64,
-    /// The last round in which each namespace has a position.
+    /// The last round in which each namespace has a subject queued.
     rounds: BTreeMap<String, u64>,
     busy: BTreeSet<Subject>,
     timers: BTreeSet<(Instant, Subject)>,
@@ -59,7 +60,7 @@ impl Queue {
         }
     }
 
-    /// Of two times, the earlier holds.
+    /// Queues `subject` at `time`, unless it already has an earlier timer.
     pub fn wake_at(&mut self, subject: Subject, time: Instant) {
         if self.due.get(&subject).is_none_or(|due| time < *due) {
             if let Some(later) = self.due.insert(subject.clone(), time) {
@@ -90,7 +91,8 @@ impl Queue {
         *last
     }
 
-    /// Skips busy subjects, which are woken when their write ends.
+    /// Returns the next subject. One with a write in flight is skipped, and is queued again when
+    /// that write ends.
     pub fn pop(&mut self, now: Instant) -> Option<Subject> {
         while self.next_due().is_some_and(|due| due <= now) {
             let (_, subject) = self.timers.pop_first()?;

@@ -23,7 +23,7 @@ use crate::write::{Outcome, Role, Write};
 #[derive(Debug)]
 pub struct Job {
     pub write: Write,
-    /// Absent for an Event, which is not retried.
+    /// The object that the write is for. An Event has none, because it is not retried.
     subject: Option<Subject>,
 }
 
@@ -80,7 +80,7 @@ impl Scheduler {
                 return None;
             }
             let write = self.decide(state, &subject, now);
-            // A new claim keeps its place while it gets its finalizer.
+            // A new claim stays at the head of the queue while its finalizer is written.
             let is_new =
                 state.cache.inventory.claims.get(&key).is_some_and(|c| !c.metadata.is_protected());
             if write.is_none() || !is_new {
@@ -172,7 +172,8 @@ impl Scheduler {
         if stored.as_ref().is_some_and(|stored| !is_gone(stored)) {
             self.queue.succeed(subject, now.monotonic);
         } else {
-            // The object is gone, and the watch will say so.
+            // The object is gone, but the cache has it until the watch says so. Back off until
+            // then.
             self.queue.retry(subject, now.monotonic);
         }
     }

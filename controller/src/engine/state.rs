@@ -29,8 +29,8 @@ fn typed<T: DeserializeOwned>(object: Option<&Value>) -> serde_json::Result<Opti
 }
 
 impl State {
-    /// Stores one version of an object, or removes the object if it is `None`. If the version cannot be
-    /// read, the last readable one stays.
+    /// Stores one version of an object, or removes the object if it is `None`. If the version
+    /// cannot be read, the last readable one stays.
     pub fn apply(
         &mut self,
         kind: Kind,
@@ -114,7 +114,9 @@ impl State {
         let Self { cache, fleet, placements, .. } = self;
         match event {
             AgentEvent::Links(links) => cache.nodes.report_links(node, Some(links), affected),
-            AgentEvent::Incarnation(life) => cache.nodes.raise_incarnation(node, life, affected),
+            AgentEvent::Incarnation(incarnation) => {
+                cache.nodes.raise_incarnation(node, incarnation, affected)
+            }
             AgentEvent::PodRanges(ranges) => {
                 cache.networks.report_pod_ranges(node, ranges, affected)
             }
@@ -138,9 +140,9 @@ impl State {
                 affected.plans.extend(placements.waiting.get(node));
                 let lost = taken_over
                     .into_iter()
-                    .filter_map(|ip| placements.passed_over(ip, node, revision));
-                for (lost, life) in lost.flatten() {
-                    cache.nodes.raise_incarnation(&lost, life, affected);
+                    .filter_map(|ip| placements.lost_before(ip, node, revision));
+                for (lost, incarnation) in lost.flatten() {
+                    cache.nodes.raise_incarnation(&lost, incarnation, affected);
                 }
             }
             AgentEvent::PortDemand { ip, blocks } => {

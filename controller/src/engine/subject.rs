@@ -20,7 +20,7 @@ pub enum Subject {
     Pod(Key),
 }
 
-/// The object that a subject's Events are about.
+/// The kind and metadata of the object that a subject's Events are about.
 pub fn metadata<'a>(state: &'a State, subject: &Subject) -> Option<(Kind, Cow<'a, ObjectMeta>)> {
     let cache = &state.cache;
     let (kind, meta) = match subject {

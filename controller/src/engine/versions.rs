@@ -1,4 +1,5 @@
-//! Orders what the watches say against the results of our own writes, which usually come first.
+//! Tracks resource versions, so that a lagging watch cannot undo the result of the controller's own
+//! write, which usually arrives first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,14 +9,14 @@ use crate::object::Key;
 #[derive(Default)]
 pub struct Versions {
     known: BTreeMap<Key, u64>,
-    /// The watch has shown everything up to here, deletions included.
+    /// The watch has shown every change up to this version, deletions included.
     watched: u64,
     listing: Option<Listing>,
     pub synced: bool,
 }
 
 struct Listing {
-    /// Known before the list began, and not heard of since.
+    /// The objects that were known before the list began, and that it has not shown yet.
     unseen: BTreeSet<Key>,
     highest: u64,
 }
@@ -25,7 +26,7 @@ impl Versions {
         self.listing = Some(Listing { unseen: self.known.keys().cloned().collect(), highest: 0 });
     }
 
-    /// Returns the objects that went while nothing was watching.
+    /// Ends a list, and returns the objects that were deleted while nothing was watching.
     pub fn end_list(&mut self) -> BTreeSet<Key> {
         self.synced = true;
         let Some(Listing { unseen, highest }) = self.listing.take() else { return BTreeSet::new() };
@@ -34,7 +35,8 @@ impl Versions {
         unseen
     }
 
-    /// Each of these tells whether it is is_newer.
+    /// Records a version from a list or a watch. Like the two methods below, it returns whether the
+    /// change should be stored.
     pub fn seen(&mut self, key: &Key, version: u64) -> bool {
         match &mut self.listing {
             Some(listing) => {

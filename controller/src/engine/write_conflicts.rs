@@ -1,4 +1,5 @@
-//! Notices a status that something else keeps undoing, so that we do not fight over it.
+//! Detects a Service status that another controller keeps overwriting, and pauses our writes so
+//! that the two do not fight.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ impl WriteConflicts {
         }
     }
 
-    /// When `content` may be written again, if not now.
+    /// If writes of `content` are paused, returns when the pause ends and the warning to show.
     pub fn paused_until(&self, key: &Key, content: u64, now: Instant) -> Option<(Instant, Cause)> {
         let last = self.0.get(key)?;
         (last.content == content && last.count >= MAX_WRITES && now < last.until).then(|| {

@@ -17,10 +17,11 @@ pub struct Fleet {
     pub speakers: Speakers,
     pub new_nodes: NewNodes,
     agents: BTreeMap<String, Agent>,
-    /// The agents that are disconnected and not yet overdue, with the time of the first `tick` since.
+    /// The agents that are disconnected and not yet overdue, with the time of the first `tick`
+    /// since.
     expected: BTreeMap<String, Option<Instant>>,
     /// For each address, the nodes that report a problem with it.
-    troubled: Relation<IpAddr, String>,
+    with_problems: Relation<IpAddr, String>,
     /// For each node that does not answer probes, the nodes that report so.
     unheard: Relation<String, String>,
 }
@@ -28,10 +29,10 @@ pub struct Fleet {
 /// How long an agent may take to restart, or to find a new leader.
 pub const RECONNECT_GRACE: Duration = Duration::from_secs(30);
 
-/// It outlasts the agent's stream, as the node's maps do.
+/// One agent's reports. They are kept after its stream ends, because the node's maps keep working.
 #[derive(Default)]
 struct Agent {
-    /// Open streams that have acknowledged a snapshot. Two overlap when an agent reconnects.
+    /// How many open streams have acknowledged a snapshot. Two overlap when an agent reconnects.
     streams: usize,
     acked: u64,
     unheard: Vec<String>,
@@ -44,12 +45,13 @@ impl Fleet {
         self.agents.get(node).is_some_and(|agent| agent.streams > 0)
     }
 
-    /// A lost node's stream takes many seconds to time out.
+    /// Whether the agent can be expected to acknowledge. Being connected is not enough, because a
+    /// lost node's stream takes many seconds to time out.
     pub fn answers(&self, cache: &Cache, node: &str) -> bool {
         self.is_connected(node) && !is_lost(cache.nodes.incarnation(node))
     }
 
-    /// Its agent has been away for longer than `PATIENCE`.
+    /// Whether the node's agent has been disconnected for longer than `RECONNECT_GRACE`.
     pub fn is_overdue(&self, node: &str) -> bool {
         !self.is_connected(node) && !self.expected.contains_key(node)
     }
@@ -58,7 +60,7 @@ impl Fleet {
         self.unheard.get(node).any(|prober| self.answers(cache, prober))
     }
 
-    /// Tells whether that is news.
+    /// Records the nodes that do not answer `prober`'s probes. Returns whether the list changed.
     pub fn set_unheard(&mut self, prober: &String, nodes: Vec<String>) -> bool {
         let agent = self.agents.entry(prober.clone()).or_default();
         let before = std::mem::replace(&mut agent.unheard, nodes);
@@ -66,7 +68,7 @@ impl Fleet {
         before != agent.unheard
     }
 
-    /// `None` until the node's agent has said.
+    /// The node's health, or `None` until its agent has reported to this leader.
     pub fn state(&self, node: &str) -> Option<&NodeState> {
         self.agents.get(node)?.state.as_ref()
     }
@@ -79,7 +81,7 @@ impl Fleet {
         self.expected.insert(node.into(), None);
     }
 
-    /// Tells whether an agent has just become overdue.
+    /// Advances the clock, and returns whether an agent has just become overdue.
     pub fn tick(&mut self, now: Instant) -> bool {
         let before = self.expected.len();
         self.expected.retain(|_, since| now < *since.get_or_insert(now) + RECONNECT_GRACE);
@@ -90,9 +92,9 @@ impl Fleet {
         self.agents.get(node).map_or(0, |agent| agent.acked)
     }
 
-    /// The nodes that cannot fully serve `ip`, with what they say.
+    /// The nodes that report that they cannot fully serve `ip`, each with its message.
     pub fn problems(&self, ip: IpAddr) -> impl Iterator<Item = (&String, &String)> {
-        self.troubled.get(&ip).map(move |node| (node, &self.agents[node].problems[&ip]))
+        self.with_problems.get(&ip).map(move |node| (node, &self.agents[node].problems[&ip]))
     }
 
     pub fn join(&mut self, node: &str) {
@@ -110,10 +112,10 @@ impl Fleet {
     pub fn forget(&mut self, node: &String) {
         let Agent { problems, unheard, .. } = self.agents.remove(node).unwrap_or_default();
         self.unheard.relink(node, unheard, None);
-        self.troubled.relink(node, problems.into_keys(), None);
+        self.with_problems.relink(node, problems.into_keys(), None);
     }
 
-    /// Returns the addresses whose plans may change.
+    /// Records an acknowledgement, and returns the addresses whose problems on this node changed.
     pub fn ack(
         &mut self,
         node: &String,
@@ -124,7 +126,7 @@ impl Fleet {
         agent.acked = agent.acked.max(revision);
         let old = std::mem::replace(&mut agent.problems, problems);
         let new = &agent.problems;
-        self.troubled.relink(node, old.keys().copied(), new.keys().copied());
+        self.with_problems.relink(node, old.keys().copied(), new.keys().copied());
         let changed = old.keys().chain(new.keys()).filter(|ip| old.get(ip) != new.get(ip));
         changed.copied().collect()
     }

@@ -7,6 +7,8 @@ pub mod peering;
 mod report;
 mod speakers;
 
-pub use self::agents::{Fleet, RECONNECT_GRACE};
+pub use self::agents::Fleet;
+#[cfg(test)]
+pub use self::agents::RECONNECT_GRACE;
 pub use self::new_nodes::{NewNodes, Taints};
 pub use self::report::{AgentEvent, NodeState, link_from_proto};

@@ -1,4 +1,5 @@
-//! What tells whether a node is to be tainted until its agent runs.
+//! Tracks what decides whether a node stays tainted until its agent runs: its taints, its agent's
+//! pod, and whether any pod could have an identity.
 
 use std::collections::BTreeMap;
 
@@ -18,17 +19,18 @@ const EFFECT: &str = "NoSchedule";
 #[derive(Default)]
 pub struct NewNodes {
     pub taints: BTreeMap<String, Taints>,
-    /// The cluster has an EgressIdentity, or a pod that names a claim.
+    /// Whether the cluster has an EgressIdentity, or a pod that names a claim.
     pub identities_exist: bool,
-    /// The node that each of the agent's pods is for.
+    /// The node that each agent pod runs on or is meant for.
     agent_pods: BTreeMap<Key, String>,
     agent_pods_by_node: Relation<String, Key>,
 }
 
-/// A Node's taints. They are apart from its view, because the version changes with each heartbeat.
+/// A Node's taints. They are kept out of `NodeView`, because `version` changes with every heartbeat
+/// and would make every view differ from the last.
 pub struct Taints {
     pub version: String,
-    /// Those with the key that waits for the agent.
+    /// The taints with the key `AGENT_NOT_READY_TAINT`.
     pub ours: Vec<Value>,
     pub others: Vec<Value>,
 }
@@ -54,7 +56,7 @@ impl Taints {
 }
 
 impl NewNodes {
-    /// The agent's DaemonSet has a pod for `node`, which the taint would not keep off it.
+    /// Whether the agents' DaemonSet has a pod for `node` that tolerates the taint.
     pub fn gets_agent(&self, node: &str) -> bool {
         self.agent_pods_by_node.get(node).next().is_some()
     }
@@ -73,7 +75,8 @@ impl NewNodes {
         pod: Option<&Value>,
         affected: &mut Affected,
     ) {
-        // A tenant can give a pod the agent's labels, but not in this namespace.
+        // A tenant can give a pod the agent's labels, but cannot create it in Lodestone's
+        // namespace.
         if key.namespace != settings.namespace {
             return;
         }
@@ -104,7 +107,7 @@ fn node_of_agent(pod: &Value) -> Option<String> {
     if !is_agent || !items(&spec["tolerations"]).any(tolerates) {
         return None;
     }
-    // Until it is bound, a DaemonSet's pod names its node by affinity.
+    // Until it is scheduled, a DaemonSet's pod names its node only in its node affinity.
     let affinity = &spec["affinity"]["nodeAffinity"];
     let terms = &affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
     let mut fields = items(terms).flat_map(|term| items(&term["matchFields"]));

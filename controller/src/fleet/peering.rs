@@ -13,17 +13,18 @@ use crate::cache::{Affected, Nodes};
 use crate::collections::replace;
 use crate::view::{FirstError, one_network};
 
-/// What Linux takes as a key for TCP MD5.
+/// The longest key that Linux accepts for TCP MD5.
 const MAX_PASSWORD_BYTES: usize = 80;
 
 #[derive(Default)]
 pub struct Peering {
     pub peers: BTreeMap<String, PublicIPPeer>,
-    /// By the name of their Secret.
+    /// The passwords, by the name of their Secret.
     pub passwords: BTreeMap<String, proto::Password>,
 }
 
-/// Nothing else of a Secret is kept. A line end is what an editor or `echo` added.
+/// Reads a Secret's `password`, and keeps nothing else. A final line break is dropped, since an
+/// editor or `echo` added it.
 pub fn password(secret: &Value) -> Option<proto::Password> {
     let ByteString(mut key) = ByteString::deserialize(&secret["data"]["password"]).ok()?;
     while key.pop_if(|last| b"\r\n".contains(last)).is_some() {}
@@ -51,7 +52,7 @@ impl Peering {
         affected.peers.insert(name.clone());
     }
 
-    /// The peer as agents are told of it, and the first mistake in it.
+    /// Returns the peer in the form that agents get, and the first error in its spec.
     pub fn read_peer(
         &self,
         nodes: &Nodes,
@@ -60,7 +61,8 @@ impl Peering {
     ) -> (proto::Peer, Option<String>) {
         let mut errors = FirstError(None);
         let selector = errors.selector("nodeSelector", &spec.node_selector);
-        // If the selector cannot be read, any node may have a session to carry on with.
+        // With an unreadable selector the peer goes to every node, so each keeps any session it
+        // has.
         let is_selected = |labels| !selector.is_readable() || selector.matches(labels);
         let nodes = nodes.objects.iter().filter(|(_, node)| is_selected(&node.labels));
         let interface = spec.interface.as_deref().unwrap_or_default().trim();

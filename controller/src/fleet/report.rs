@@ -17,13 +17,13 @@ pub enum AgentEvent {
     Incarnation(u64),
     PodRanges(Vec<IpNet>),
     Sessions(Vec<Session>),
-    /// The nodes that answer none of its probes.
+    /// The nodes that answer none of this node's probes.
     Unheard(Vec<String>),
     State(NodeState),
     Acked {
         revision: u64,
         problems: BTreeMap<IpAddr, String>,
-        /// The addresses that the node attracts as a standby.
+        /// The addresses that the node has taken over as a standby.
         taken_over: Vec<IpAddr>,
     },
     PortDemand {
@@ -35,7 +35,7 @@ pub enum AgentEvent {
 #[derive(Default, PartialEq)]
 pub struct NodeState {
     pub pod_network: String,
-    /// Sets, so that the order of a report causes no write.
+    /// Faults and full maps are sets, so that reporting them in another order causes no write.
     pub faults: BTreeSet<String>,
     pub full_maps: BTreeSet<String>,
 }

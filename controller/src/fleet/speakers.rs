@@ -1,4 +1,4 @@
-//! Which nodes speak BGP to which routers, for which classes, and what they report of it.
+//! Decides which nodes speak BGP for each class, and stores the sessions that they report.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,14 +11,16 @@ use crate::view::ClassBgp;
 #[derive(Default)]
 pub struct Speakers {
     pub peering: Peering,
-    /// Each with the first mistake in it.
+    /// Each peer in the form that agents get, with the first error in its spec.
     pub peers: BTreeMap<String, (proto::Peer, Option<String>)>,
-    /// By class.
+    /// The route policy of each class that uses BGP.
     pub policies: BTreeMap<String, proto::RoutePolicy>,
-    /// Nodes that not all others know yet, and the revision that first listed each. They announce
-    /// nothing, since the others would refuse what they steer.
+    /// New nodes that some agent has not acknowledged yet, with the revision that first listed
+    /// each. They announce nothing, because the other nodes would drop the packets that they
+    /// forward.
     pub newcomers: BTreeMap<String, u64>,
-    /// By node and then by peer. They outlast the agent's stream, as its routes do.
+    /// The reported sessions, by node and then by peer. They are kept after the agent's stream
+    /// ends, because the router keeps its routes.
     sessions: BTreeMap<String, BTreeMap<String, proto::Session>>,
 }
 
@@ -26,7 +28,7 @@ pub struct Speakers {
 #[derive(Default)]
 pub struct SessionChanges {
     pub peers: BTreeSet<String>,
-    /// A session has come or gone.
+    /// A session has come or gone, or carries other address families.
     pub affects_routes: bool,
 }
 
@@ -35,7 +37,8 @@ impl Speakers {
         self.sessions.get(node)?.get(peer)
     }
 
-    /// `None` if the node has reported nothing to this leader.
+    /// The node's sessions with the policy's peers, or `None` if it has not reported to this
+    /// leader.
     pub fn sessions_for<'a>(
         &'a self,
         node: &str,
@@ -50,7 +53,8 @@ impl Speakers {
         let (mut now, mut changed) = (BTreeMap::new(), SessionChanges::default());
         for session in reported {
             let old = before.remove(&session.peer);
-            // The router still has the routes of an agent that has only just restarted.
+            // During a graceful restart the router still has the routes, so the old session is
+            // kept.
             let is_first_try = session.establishments == 0 && session.reason.is_empty();
             let is_catching_up = session.established_at != 0 && session.revision == 0;
             let session = match &old {
@@ -78,8 +82,8 @@ impl Speakers {
         self.sessions.retain(|node, _| cache.nodes.objects.contains_key(node));
     }
 
-    /// A node that is not Ready still announces: BGP and BFD know better whether it is alive, and
-    /// an outage of the API server must not withdraw every route.
+    /// Builds a class's route policy. A node that is not Ready still announces: BGP and BFD know
+    /// better whether it is alive, and an outage of the API server must not withdraw every route.
     pub fn policy(&self, cache: &Cache, class: &str, bgp: &ClassBgp) -> proto::RoutePolicy {
         let is_selected = |name: &&String| {
             let labels = self.peering.peers[*name].metadata.labels.clone().unwrap_or_default();
@@ -94,13 +98,13 @@ impl Speakers {
                 && !self.newcomers.contains_key(*name)
         };
         let mut nodes: Vec<_> = with_peers.into_iter().filter(is_eligible).cloned().collect();
-        // A node that is being drained stops, unless no other could go on.
-        let reluctance = |name: &String| {
+        // A cordoned or excluded node stops announcing, unless no better node is left.
+        let drain_rank = |name: &String| {
             let node = &cache.nodes.objects[name];
             (node.is_excluded(), node.cordoned)
         };
-        let least = nodes.iter().map(reluctance).min();
-        nodes.retain(|name| Some(reluctance(name)) == least);
+        let least = nodes.iter().map(drain_rank).min();
+        nodes.retain(|name| Some(drain_rank(name)) == least);
         let is_faulty = bgp.policy.is_faulty || !cache.inventory.pools[class].nodes.is_readable();
         proto::RoutePolicy { name: class.into(), nodes, peers, is_faulty, ..bgp.policy.clone() }
     }

@@ -1,4 +1,4 @@
-//! Which free address a claim gets.
+//! Chooses the free address that a claim gets.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -49,7 +49,7 @@ pub fn choose(
     let usable = &cache.inventory.pools[class].usable;
     let freed: Vec<_> = classes::recently_freed(&cache.inventory.classes[class]).collect();
     let is_freed: BTreeSet<_> = freed.iter().collect();
-    let is_spoken_for = |ip| {
+    let is_wanted_by_another = |ip| {
         rivals(cache, claim, ip).any(|other| {
             other.chosen().any(|chosen| chosen == ip) || limits::holds_back(cache, other, class, ip)
         })
@@ -61,7 +61,9 @@ pub fn choose(
                 .filter(|ip| !is_freed.contains(ip)),
         )
         .chain(freed.iter().copied())
-        .find(|ip| IpFamily::of(*ip) == family && is_free(cache, class, *ip) && !is_spoken_for(*ip))
+        .find(|ip| {
+            IpFamily::of(*ip) == family && is_free(cache, class, *ip) && !is_wanted_by_another(*ip)
+        })
         .ok_or_else(|| {
             let message = format!(
                 "Class {class} has no free {family} address. The claim binds when one is freed, or \

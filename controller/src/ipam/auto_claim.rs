@@ -13,7 +13,8 @@ use crate::object::{Key, Kind};
 use crate::view::ServiceView;
 use crate::write::Write;
 
-/// The class that opts the Service's namespace in. Of several, only the default will do.
+/// The class that gives the Service's namespace automatic claims. If several do, one of them must
+/// be the default.
 pub fn class_for<'a>(cache: &'a Cache, service: &ServiceView) -> Result<Option<&'a String>, Cause> {
     let namespace = Key::of(&service.metadata).namespace;
     let Some(labels) = cache.inventory.namespaces.get(&namespace) else { return Ok(None) };
@@ -32,7 +33,8 @@ pub fn class_for<'a>(cache: &'a Cache, service: &ServiceView) -> Result<Option<&
             Cause::new(Reason::SeveralAutoClaimClasses, message)
         })?,
     };
-    // While a restore has allocation paused, the Service's own claim may be yet to come.
+    // No claim is made while allocation is paused, because a restore may yet bring back the
+    // Service's own.
     classes::check_open(cache, class)?;
     Ok(Some(class))
 }

@@ -1,7 +1,7 @@
-//! Binds a claim, in steps that are each safe to stop after:
+//! Binds a claim, in three steps. A crash after any of them is safe.
 //!
 //! 1. Put the chosen names in the claim's `status.allocating`, which tenants cannot write.
-//! 2. Create or take each PublicIP with the claim's UID. Only one writer can, per address.
+//! 2. Create or take each PublicIP with the claim's UID. Only one writer can succeed.
 //! 3. Put the names in the claim's spec, from which the schema lets no one remove them.
 //!
 //! An address is reported and served only after step 3.
@@ -28,15 +28,15 @@ pub const ALLOCATED_FOR: &str = "network.cozystack.io/allocated-for";
 /// On a PublicIP whose reclaim policy is `Delete` only because its claim is automatic.
 pub const AUTO_CLAIMED: &str = "network.cozystack.io/auto-claimed";
 
-/// The addresses that a claim is told of and can use. One that is widened, half restored or half
-/// Lost keeps the family that it has.
+/// The addresses that are bound to the claim and named in its spec. A `Dual` claim that lacks one
+/// family, because it was widened, partly restored or partly lost, can still use the other.
 pub fn addresses(cache: &Cache, claim: &PublicIPClaim) -> Vec<IpAddr> {
     let mut held: Vec<_> = claim.named().filter(|ip| holds(cache, claim, *ip)).collect();
     held.sort();
     held
 }
 
-/// The names that a claim had been bound to, and has no longer.
+/// The names of the PublicIPs that the claim was bound to and no longer is.
 pub fn lost(cache: &Cache, claim: &PublicIPClaim) -> Vec<String> {
     claim
         .named()
@@ -49,7 +49,7 @@ fn holds(cache: &Cache, claim: &PublicIPClaim, ip: IpAddr) -> bool {
     cache.inventory.public_ips.get(&ip).is_some_and(|public_ip| claim.holds(public_ip))
 }
 
-/// The next write, `None` when the claim is bound, or why it cannot be.
+/// Returns the next write, or `None` if the claim is bound, or the reason why it cannot be.
 pub fn step(
     cache: &Cache,
     allocations: &AllocationIndex,
@@ -61,7 +61,8 @@ pub fn step(
     }
     check_claim(cache, claim)?;
     let own: Vec<_> = families.iter().map(|family| own(cache, claim, *family)).collect();
-    // What a restored claim had does not wait for what it lacks.
+    // A restored claim gets each of its PublicIPs back at once, even if the other family's is
+    // missing.
     let named = own.iter().flatten().filter(|ip| claim.named().any(|named| named == **ip));
     let mut named = named.map(|ip| &cache.inventory.public_ips[ip]);
     if let Some(restored) = named.find(|named| named.binding().is_some() && !claim.holds(named)) {
@@ -82,7 +83,7 @@ pub fn step(
     if chosen.iter().any(|ip| claim.chosen().all(|recorded| recorded != *ip)) {
         return Ok(record_choice(claim, &chosen));
     }
-    // A new class may still be waiting for its own turn, and could be deleted from under the address.
+    // A new class may not have its finalizer yet, and could be deleted from under the address.
     let unprotected =
         cache.inventory.classes.get(class).and_then(|c| Write::protect(Kind::Class, &c.metadata));
     if unprotected.is_some() {
@@ -105,7 +106,8 @@ fn check_claim(cache: &Cache, claim: &PublicIPClaim) -> Result<(), Cause> {
         );
         return Err(Cause::new(Reason::InvalidName, message));
     }
-    // After a restore, the garbage collector deletes such a claim. Its address must not go with it.
+    // After a restore the Service has a new UID, so the garbage collector will delete this claim.
+    // It must not bind, or its address would be released with it.
     if let Some(owner) = claim.auto_owner() {
         let service = cache.workloads.services.get(&Key::of(&claim.metadata).sibling(&owner.name));
         if service.is_none_or(|service| service.metadata.uid.as_ref() != Some(&owner.uid)) {
@@ -120,8 +122,8 @@ fn named(claim: &PublicIPClaim, family: IpFamily) -> Option<IpAddr> {
     claim.named().find(|ip| IpFamily::of(*ip) == family)
 }
 
-/// The PublicIP that the claim has, or that is reserved or restored for it. An admin put it
-/// there, so the class's rules do not apply.
+/// Finds the PublicIP of `family` that the claim has, or that is reserved or restored for it. An
+/// admin chose that address, so the class's rules do not apply to it.
 fn own(cache: &Cache, claim: &PublicIPClaim, family: IpFamily) -> Option<IpAddr> {
     let awaits_claim = |ip, public_ip: &PublicIP| {
         let Some(claim_ref) = &public_ip.spec.claim_ref else { return false };

@@ -14,7 +14,8 @@ pub fn is_default(class: &PublicIPClass) -> bool {
     value.is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
 }
 
-/// Two defaults are refused, not ranked: an address from the wrong class is there to stay.
+/// The default class. Two defaults are an error and are not ranked, because a claim would keep an
+/// address from the wrong class for good.
 pub fn default(cache: &Cache) -> Result<&String, Cause> {
     let classes = cache.inventory.classes.iter();
     let defaults =

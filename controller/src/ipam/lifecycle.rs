@@ -11,14 +11,15 @@ use crate::object::{Key, Kind};
 use crate::view::ClaimExt;
 use crate::write::{Absence, Write};
 
-/// Lets a deleted claim go once each of its PublicIPs has recorded the release.
+/// Removes a deleted claim's finalizer, once each of its PublicIPs has recorded the release.
 pub fn remove_finalizer(cache: &Cache, claim: &PublicIPClaim) -> Option<Write> {
     let meta = &claim.metadata;
     let referring: Vec<_> = cache.inventory.referring_to(&Key::of(meta)).collect();
     if referring.iter().any(|(_, public_ip)| claim.holds(public_ip)) {
         return None;
     }
-    // A write whose reply was lost may have bound one that the watch has not shown yet.
+    // A write whose reply was lost may have bound a PublicIP that the watch has not shown yet. The
+    // API server must confirm that none did.
     let is_released = |ip: &IpAddr| {
         let uid = |public_ip: &PublicIP| public_ip.spec.claim_ref.as_ref()?.uid.clone();
         referring.iter().any(|(known, public_ip)| known == ip && uid(public_ip) == meta.uid)
@@ -30,7 +31,7 @@ pub fn remove_finalizer(cache: &Cache, claim: &PublicIPClaim) -> Option<Write> {
     )
 }
 
-/// The class that all its addresses are in, if that is not the one that it names.
+/// The class that all the claim's addresses are in, if that differs from its `spec.className`.
 pub fn switched_to<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Option<&'a String> {
     let addresses = bind::addresses(cache, claim);
     let mut classes = addresses.iter().map(|ip| &cache.inventory.public_ips[ip].spec.class_name);
@@ -39,14 +40,16 @@ pub fn switched_to<'a>(cache: &'a Cache, claim: &PublicIPClaim) -> Option<&'a St
         .then_some(class)
 }
 
-/// The schema allows this only once the status, which tenants cannot write, has the class.
+/// Sets `spec.className` to the class that the addresses were switched to. The schema allows that
+/// only once `status.switchedTo`, which tenants cannot write, has the class.
 pub fn follow_switch(cache: &Cache, claim: &PublicIPClaim) -> Option<Write> {
     let class = claim.status.as_ref()?.switched_to.as_ref()?;
     (switched_to(cache, claim) == Some(class))
         .then(|| Write::edit(Kind::Claim, claim, |new| new.spec.class_name = Some(class.clone())))
 }
 
-/// An automatic claim is kept once a workload names it. Until then it widens with its Service.
+/// Makes an automatic claim an ordinary one as soon as a workload names it, so that it outlives its
+/// Service. Until then, widens it to `Dual` if its Service gains a family.
 pub fn follow_owner(cache: &Cache, claim: &PublicIPClaim) -> Option<Write> {
     let owner = claim.auto_owner()?;
     let key = Key::of(&claim.metadata);

@@ -1,4 +1,4 @@
-//! How many addresses a namespace may have. Those that it left Released still count.
+//! Limits how many addresses a namespace may have. Addresses that it left Released still count.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -70,8 +70,8 @@ pub fn check(
     Ok(())
 }
 
-/// Whether `ip` is kept from others because `claim` names it, as a restored or Lost claim does.
-/// Naming addresses keeps no more of them than claiming would.
+/// Whether `ip` is kept from other claims because `claim` names it, as a restored or Lost claim
+/// does. A namespace can hold back no more addresses by naming them than it could claim.
 pub fn holds_back(cache: &Cache, claim: &PublicIPClaim, class: &str, ip: IpAddr) -> bool {
     let (namespace, family) = (Key::of(&claim.metadata).namespace, IpFamily::of(ip));
     let within = |limit| {
@@ -90,7 +90,7 @@ fn class_limit(cache: &Cache, class: &str, family: IpFamily) -> Option<usize> {
     limit.map(|limit| limit as usize)
 }
 
-/// Counts what the namespace has bound or left Released, together with `more`.
+/// Counts the addresses that the namespace has bound or left Released, together with `more`.
 fn count(
     cache: &Cache,
     namespace: &str,

@@ -15,28 +15,30 @@ use crate::object::{Kind, MetaExt};
 use crate::view::{ClaimExt, PublicIPExt};
 use crate::write::{Absence, Write};
 
-/// It has been deleted, and no claim needs it.
+/// Whether the PublicIP has been deleted, no claim needs it, and only our finalizer keeps it.
 pub fn is_leaving(cache: &Cache, ip: IpAddr, public_ip: &PublicIP) -> bool {
     public_ip.metadata.is_terminating()
         && public_ip.metadata.is_protected()
         && cache.inventory.claim_of(public_ip).is_none_or(|claim| is_surplus(claim, ip, public_ip))
 }
 
-/// It was created for a claim that will never name it, so no one was ever told of it.
+/// Whether the PublicIP was created for a claim that will never name it. No tenant was ever told of
+/// such an address, so it can be deleted.
 fn is_surplus(claim: &PublicIPClaim, ip: IpAddr, public_ip: &PublicIP) -> bool {
     let named = claim.named().find(|named| IpFamily::of(*named) == IpFamily::of(ip));
     public_ip.metadata.annotation(ALLOCATED_FOR) == claim.metadata.uid.as_deref()
         && named.map_or(claim.metadata.is_terminating(), |named| named != ip)
 }
 
-/// Asks after the claim that the PublicIP is bound to, when the index does not have it.
+/// If the cache lacks the claim that the PublicIP is bound to, returns the precondition that the
+/// API server lacks it too.
 fn missing_claim(cache: &Cache, public_ip: &PublicIP) -> Option<Absence> {
     Absence::of_claim(
         public_ip.binding().filter(|_| cache.inventory.claim_of(public_ip).is_none())?,
     )
 }
 
-/// `None` if its class is gone.
+/// Whether the class lists the address in `recentlyFreed`, or `None` if the class is gone.
 fn is_listed_as_freed(cache: &Cache, ip: IpAddr, public_ip: &PublicIP) -> Option<bool> {
     let class = cache.inventory.classes.get(&public_ip.spec.class_name)?;
     Some(classes::recently_freed(class).any(|freed| freed == ip))
@@ -57,7 +59,8 @@ pub fn remove_finalizer(cache: &Cache, ip: IpAddr, public_ip: &PublicIP) -> Opti
 pub fn step(cache: &Cache, ip: IpAddr, public_ip: &PublicIP, now: Timestamp) -> Option<Write> {
     let meta = &public_ip.metadata;
     let delete = || {
-        // The class must first forget that it was freed before, or it would keep that old place.
+        // If the class still lists the address from an earlier release, that entry must go first.
+        // Otherwise the address would keep its old place in the order of reuse.
         let is_due =
             !meta.is_terminating() && is_listed_as_freed(cache, ip, public_ip) != Some(true);
         is_due.then(|| Write::delete(Kind::PublicIP, meta))
@@ -68,12 +71,12 @@ pub fn step(cache: &Cache, ip: IpAddr, public_ip: &PublicIP, now: Timestamp) -> 
             Some(keep(cache, public_ip))
         }
         Some(claim) if claim.metadata.is_terminating() && claim.attachments().is_empty() => {
-            // The detachment is recorded first, while there is a claim to name.
+            // The detachment is written first, so that its audit record still names the claim.
             let is_detached = public_ip.status.iter().all(|status| status.associated_to.is_empty());
             release(cache, public_ip, now).filter(|_| is_detached)
         }
         Some(_) => None,
-        // Someone removed the claim's finalizer.
+        // The claim is gone without a release, so someone removed its finalizer.
         None if public_ip.was_seen_bound() => release(cache, public_ip, now),
         None if public_ip.is_released()
             && public_ip.spec.reclaim_policy == ReclaimPolicy::Delete =>
@@ -84,7 +87,8 @@ pub fn step(cache: &Cache, ip: IpAddr, public_ip: &PublicIP, now: Timestamp) -> 
     }
 }
 
-/// Gives the address of a promoted claim the policy that it would have had from the start.
+/// Gives the PublicIP its class's reclaim policy, once its automatic claim has become an ordinary
+/// one.
 fn keep(cache: &Cache, public_ip: &PublicIP) -> Write {
     let class = cache.inventory.classes.get(&public_ip.spec.class_name);
     Write::edit(Kind::PublicIP, public_ip, |new| {

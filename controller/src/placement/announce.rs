@@ -1,4 +1,4 @@
-//! One address of a class that uses BGP: which nodes announce it, and whether a router has it.
+//! Plans which nodes announce an address over BGP, and checks whether a router has its route.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,7 +13,8 @@ use crate::cache::Cache;
 use crate::cause::Cause;
 use crate::fleet::Fleet;
 
-/// A status lists so many, so that its size and its changes do not grow with the cluster.
+/// A status lists at most this many nodes, so that its size and its writes do not grow with the
+/// cluster.
 const MAX_LISTED_NODES: usize = 16;
 
 pub struct Announcing<'a> {
@@ -25,9 +26,9 @@ pub struct Announcing<'a> {
 }
 
 impl Announcing<'_> {
-    /// `serving` nodes must have the address in their maps before it is first announced.
-    /// `preferred` are those that `externalTrafficPolicy: Local` asks for, or `None` if no node
-    /// is to announce it.
+    /// Plans the announcement. The `serving` nodes must have the address in their maps before it is
+    /// first announced. `preferred` has the nodes that `externalTrafficPolicy: Local` asks for, and
+    /// is `None` if no node should announce.
     pub fn plan(
         &self,
         plan: &mut Serving,
@@ -38,7 +39,7 @@ impl Announcing<'_> {
         let Self { cache, fleet, placements, ip, policy } = *self;
         let old_plan = placements.plans.get(&ip);
         let old = old_plan.and_then(|plan| plan.serving.as_ref()?.routed_since);
-        // A new leader's first word must withdraw nothing.
+        // A new leader's first revision waits for no node, so that it withdraws no route.
         let since = old.unwrap_or(if revision == 1 { 0 } else { revision });
         let lags = |node: &&String| fleet.answers(cache, node) && fleet.acked(node) < since;
         let awaited: Vec<_> = serving.iter().copied().filter(lags).cloned().collect();
@@ -46,7 +47,8 @@ impl Announcing<'_> {
         plan.routed_since = Some(if awaited.is_empty() { 0 } else { since });
         plan.awaited.extend(awaited);
 
-        // If none of the pods' own nodes can announce, any node will do.
+        // If no preferred node can announce, `only_nodes` stays empty and all the policy's nodes
+        // do.
         let may_announce = |node: &&String| {
             policy.nodes.binary_search(node).is_ok() && self.revision_sent_by(node) != Some(None)
         };
@@ -56,7 +58,8 @@ impl Announcing<'_> {
         let is_announcing = |node: &&String| {
             let is_up = !is_lost(cache.nodes.incarnation(node))
                 && (cache.nodes.is_ready(node) || fleet.is_connected(node));
-            // Until it has reported to this leader, the last leader's word stands.
+            // Until the node reports to this leader, the status that the last leader wrote is
+            // trusted.
             let was_listed =
                 || cache.inventory.public_ips[&ip].status.iter().any(|s| s.nodes.contains(node));
             is_up && self.revision_sent_by(node).map_or_else(was_listed, |sent| sent.is_some())
@@ -66,19 +69,22 @@ impl Announcing<'_> {
         proto::Routed { policy: policy.name.clone(), announce, only_nodes }
     }
 
-    /// `None` if the node has not reported, and `Some(None)` if it has no session for the address.
+    /// The latest revision whose routes `node` has sent to a router. It is `None` if the node has
+    /// not reported, and `Some(None)` if it has no session that carries the address.
     fn revision_sent_by(&self, node: &str) -> Option<Option<u64>> {
         let carries = |s: &&proto::Session| if self.ip.is_ipv4() { s.ipv4 } else { s.ipv6 };
         let sessions = self.fleet.speakers.sessions_for(node, self.policy)?;
         Some(sessions.filter(carries).map(|session| session.revision).max())
     }
 
-    /// Fails unless some router has been sent the route. Adds the nodes that it waits for.
+    /// Fails unless some router has been sent the route. The nodes that it waits for are added to
+    /// `plan.awaited`.
     pub fn check(&self, plan: &mut Serving, routed: &proto::Routed) -> Result<(), Cause> {
         let Self { ip, policy, .. } = *self;
         let class = &policy.name;
-        let has_sent =
-            |node: &String| self.revision_sent_by(node).flatten().unwrap_or(0) >= plan.milestone;
+        let has_sent = |node: &String| {
+            self.revision_sent_by(node).flatten().unwrap_or(0) >= plan.required_revision
+        };
         let refuse = |reason, problem: &str, fix: &str| {
             Err(Cause::new(reason, format!("{ip}, of class {class}, {problem}. {fix}.")))
         };

@@ -28,9 +28,10 @@ impl Elected {
         }
     }
 
-    /// Follows the nodes, if the holder has been lost and one of them has taken over. That may be
-    /// the holder itself, back before any standby: it is then elected anew, or else the next
-    /// standby to be listed would take the address from it.
+    /// Applies a takeover that the nodes have made by themselves after losing the holder. The
+    /// successor may be the holder itself, if it came back before any standby took over. It is then
+    /// recorded with its new incarnation, or the next standby to be listed would take the address
+    /// from it.
     pub fn succeeded(mut self, cache: &Cache) -> Self {
         if cache.nodes.incarnation(&self.holder) > self.failover.holder_life
             && let Some(successor) =

@@ -1,7 +1,7 @@
-//! Which node attracts an address, and which take over from it.
+//! Elects the holder of an address, which answers ARP or NDP for it, and the holder's standbys.
 //!
-//! Agents decide that a node is lost, and the controller only follows them. What it moves by
-//! itself, it moves between nodes that are up.
+//! Agents decide that a node is lost and take over without the controller, which only records the
+//! result. The moves that the controller makes itself are planned ones, between nodes that are up.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -18,7 +18,8 @@ use crate::view::LinkView;
 
 const MAX_STANDBYS: usize = 3;
 
-/// Nodes that the admin wants no traffic on still serve when there is no other.
+/// How willing the admin is to have traffic on a node, best first. Even an excluded node is elected
+/// when there is no other.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Preference {
     Schedulable,
@@ -26,7 +27,8 @@ enum Preference {
     Excluded,
 }
 
-/// Lower is better: a node's preference, and whether it lacks the endpoints that `Local` asks for.
+/// A node's preference, and whether it lacks the endpoints that `externalTrafficPolicy: Local` asks
+/// for. Lower is better.
 type Rank = (Preference, bool);
 const BEST: Rank = (Preference::Schedulable, false);
 
@@ -38,7 +40,8 @@ pub struct Election<'a> {
     pub class: &'a str,
     /// The class's `l2.interfaces`.
     pub interfaces: &'a [String],
-    /// The nodes with its pods. They must have the address before it is announced.
+    /// The nodes that run the address's pods. They must acknowledge the address before it is
+    /// announced.
     pub serving: &'a BTreeSet<&'a String>,
     /// The nodes that `externalTrafficPolicy: Local` asks for. Empty means any.
     pub preferred: &'a BTreeSet<&'a String>,
@@ -47,8 +50,9 @@ pub struct Election<'a> {
 }
 
 impl Election<'_> {
-    /// Also returns the nodes whose acknowledgements a change of holder waits for.
-    /// The incumbent stays until a better node is ready, so no edit leaves the address unheld.
+    /// Returns the elected nodes, and the nodes whose acknowledgements a change of holder waits
+    /// for. The incumbent stays until a better node is ready, so no edit leaves the address without
+    /// a holder.
     pub fn run(&self, incumbent: Option<Elected>) -> (Option<Elected>, BTreeSet<String>) {
         let incumbent =
             incumbent.filter(|elected| self.cache.nodes.objects.contains_key(&elected.holder));
@@ -62,7 +66,8 @@ impl Election<'_> {
         let lags = |node: &str| {
             self.fleet.answers(self.cache, node) && self.fleet.acked(node) < self.staged
         };
-        // An agent hooks a link once it is told of an address there, so wait for its answer.
+        // An agent attaches the datapath to a link once it is told of an address there, so a node
+        // that has not acknowledged yet is still a candidate.
         let is_candidate = |node: &&String| {
             self.link(node).is_some_and(|link| link.is_hooked() || lags(node))
                 && to_beat.is_none_or(|rank| self.rank(node) < rank)
@@ -73,7 +78,8 @@ impl Election<'_> {
         else {
             return (incumbent, BTreeSet::new());
         };
-        // A move must not wait on other nodes: the address is announced already, or is failing.
+        // Only a first election waits for the pods' nodes. In a move, the address is already
+        // announced or is failing.
         let serving = self.serving.iter().copied().filter(|_| incumbent.is_none());
         let awaited: BTreeSet<_> =
             serving.chain([best]).filter(|node| lags(node)).cloned().collect();
@@ -85,14 +91,14 @@ impl Election<'_> {
         (Some(self.with_standbys(Elected { holder: best.clone(), failover })), awaited)
     }
 
-    /// Repairs the list. Any standby may be serving without our knowledge, so those that stay keep
-    /// their order, and one that was lost goes behind them.
+    /// Repairs the list of standbys. Any of them may have taken over without the controller knowing
+    /// yet, so those that stay keep their order, and one that was lost goes behind them.
     fn with_standbys(&self, Elected { holder, mut failover }: Elected) -> Elected {
         let Self { cache, fleet, placements, .. } = *self;
         let worst = self.rank(&holder).0.max(Preference::Cordoned);
         let may_stand_by =
             |node: &str| node != holder && self.is_fit(node) && self.rank(node).0 <= worst;
-        // Taking over is the agent's work, so one that is long gone must not be first in line.
+        // A takeover needs a running agent, so a node whose agent is overdue ranks last.
         let rank = |node: &str| (fleet.is_overdue(node), self.rank(node));
         let (mut list, dropped): (Vec<_>, Vec<_>) =
             (failover.standbys.into_iter()).partition(|standby| {
@@ -111,7 +117,7 @@ impl Election<'_> {
             new.sort_by_cached_key(|node| {
                 let is_back = dropped.iter().any(|standby| standby.node == **node);
                 let back_since = if is_back { cache.nodes.incarnation(node) } else { u64::MAX };
-                (back_since, placements.inheritance(&holder, node), self.tie_breaker(node))
+                (back_since, placements.first_standbys(&holder, node), self.tie_breaker(node))
             });
             list.extend(
                 new.into_iter().map(|node| Standby {
@@ -126,7 +132,7 @@ impl Election<'_> {
         Elected { holder, failover }
     }
 
-    /// Breaks ties differently for each address.
+    /// A hash that breaks ties between nodes differently for each address.
     fn tie_breaker(&self, node: &str) -> u64 {
         let mut hasher = DefaultHasher::new();
         (self.ip, node).hash(&mut hasher);
@@ -142,22 +148,25 @@ impl Election<'_> {
         (preference, !self.preferred.is_empty() && !self.preferred.contains(&name.to_owned()))
     }
 
-    /// The nodes that can be given a new duty. Keeping one takes less.
+    /// The nodes that may newly become holder or standby. Staying one needs only `is_fit`.
     fn candidates(&self) -> impl Iterator<Item = &String> {
         let selected = self.placements.candidates.get(self.class).into_iter().flatten();
         selected.filter(|node| self.fleet.answers(self.cache, node))
     }
 
-    /// An agent that has just restarted may not report its hooks yet, so a node loses its duty
-    /// over a missing hook only if it also says that it cannot serve the address.
+    /// Whether `node` may stay holder or standby. An agent that has just restarted may not report
+    /// its hooks yet, so a missing hook counts only if the agent also reports a problem with the
+    /// address.
     fn is_fit(&self, node: &str) -> bool {
-        let reports_problem = || self.fleet.problems(self.ip).any(|(troubled, _)| troubled == node);
+        let reports_problem = || self.fleet.problems(self.ip).any(|(reporter, _)| reporter == node);
         !is_lost(self.cache.nodes.incarnation(node))
             && self.link(node).is_some_and(|link| link.is_hooked() || !reports_problem())
     }
 
-    /// The control plane has lost the holder, and no standby is there to vouch for it, or it does
-    /// not answer their probes either. They may lack the witness that a takeover needs.
+    /// Whether the controller must replace a holder that no standby has taken over from. The
+    /// holder's Node is not Ready and its agent is overdue, and either no standby is connected or
+    /// the holder answers no probes. The standbys may lack the witness that they need to take over
+    /// by themselves.
     fn is_abandoned(&self, Elected { holder, failover }: &Elected) -> bool {
         let is_watched = failover.standbys.iter().any(|one| self.fleet.is_connected(&one.node));
         !self.cache.nodes.is_ready(holder)
@@ -165,7 +174,8 @@ impl Election<'_> {
             && (!is_watched || self.fleet.is_unheard(self.cache, holder))
     }
 
-    /// The link that `node` would answer on, if it may hold the address.
+    /// The link that the node would answer on, or `None` if it has none or the class does not
+    /// select it.
     fn link(&self, name: &str) -> Option<&LinkView> {
         let (node, pool) =
             self.cache.nodes.objects.get(name).zip(self.cache.inventory.pools.get(self.class))?;
@@ -174,8 +184,9 @@ impl Election<'_> {
     }
 }
 
-/// A named link, or else the one whose subnet has `ip`. The link with the default route serves
-/// only an address that is on no node's subnet: otherwise this node is off the address's segment.
+/// Chooses the link on which `node` would answer for `ip`: one of those `named`, or else the one
+/// whose subnet has `ip`. The link with the default route is chosen only if `ip` is on no node's
+/// subnet, because otherwise this node is off the address's segment.
 pub fn link<'a>(
     cache: &'a Cache,
     node: &str,

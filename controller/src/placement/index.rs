@@ -19,7 +19,7 @@ pub struct Placements {
     /// How many addresses each node is elected for.
     load: BTreeMap<String, usize>,
     /// For each holder and standby, how many of the holder's addresses list that standby first.
-    inheritance: BTreeMap<(String, String), usize>,
+    first_standbys: BTreeMap<(String, String), usize>,
     /// How many port blocks of each address each node has asked for.
     demands: BTreeMap<IpAddr, BTreeMap<String, usize>>,
     /// For each node, the addresses whose plans wait for its acknowledgement.
@@ -44,41 +44,43 @@ impl Placements {
         self.load.get(node).copied().unwrap_or(0)
     }
 
-    pub fn inheritance(&self, holder: &str, standby: &str) -> usize {
-        self.inheritance.get(&(holder.into(), standby.into())).copied().unwrap_or(0)
+    pub fn first_standbys(&self, holder: &str, standby: &str) -> usize {
+        self.first_standbys.get(&(holder.into(), standby.into())).copied().unwrap_or(0)
     }
 
     pub fn demand(&self, ip: IpAddr, node: &str) -> usize {
         self.demands.get(&ip).and_then(|nodes| nodes.get(node)).copied().unwrap_or(0)
     }
 
-    /// It stands until the node gives up its blocks.
+    /// Records how many blocks `node` wants. The demand lasts until the node gives up its blocks.
     pub fn set_demand(&mut self, ip: IpAddr, node: &str, blocks: usize) {
         self.demands.entry(ip).or_default().insert(node.into(), blocks);
     }
 
-    /// The nodes that were lost if `node` has taken `ip` over, each with the least that its life
-    /// can be: those before it in the list, if that is the list that it had at `revision`.
-    pub fn passed_over(&self, ip: IpAddr, node: &str, revision: u64) -> Option<Vec<(String, u64)>> {
+    /// The nodes that must have been lost if the standby `node` has taken over `ip`: the holder and
+    /// the standbys before `node`. Each comes with the lowest incarnation that it can have. Returns
+    /// `None` if the list has changed since `revision`, because the node then acted on another
+    /// list.
+    pub fn lost_before(&self, ip: IpAddr, node: &str, revision: u64) -> Option<Vec<(String, u64)>> {
         let plan = self.plans.get(&ip)?;
         let l2 = plan
             .address
             .l2
             .as_ref()
             .filter(|_| plan.serving.as_ref().is_some_and(|s| s.listed <= revision))?;
-        let place = l2.standbys.iter().position(|standby| standby.node == node)?;
+        let position = l2.standbys.iter().position(|standby| standby.node == node)?;
         let before =
-            l2.standbys[..place].iter().map(|standby| (&standby.node, standby.incarnation));
+            l2.standbys[..position].iter().map(|standby| (&standby.node, standby.incarnation));
         let lost = before.chain([(&l2.holder, l2.holder_incarnation)]);
-        Some(lost.map(|(node, life)| (node.clone(), life | 1)).collect())
+        Some(lost.map(|(node, incarnation)| (node.clone(), incarnation | 1)).collect())
     }
 
     pub fn set_plan(&mut self, ip: IpAddr, plan: Option<AddressPlan>) -> Option<AddressPlan> {
         let old = self.plans.remove(&ip);
         self.shares.replace(
             ip,
-            old.as_ref().and_then(AddressPlan::draw),
-            plan.as_ref().and_then(AddressPlan::draw),
+            old.as_ref().and_then(AddressPlan::pool_usage),
+            plan.as_ref().and_then(AddressPlan::pool_usage),
         );
         let [before, after] = [&old, &plan].map(|plan| plan.as_ref()?.serving.as_ref());
         for (serving, change) in [(before, -1), (after, 1)] {
@@ -87,7 +89,11 @@ impl Placements {
             };
             count(&mut self.load, elected.holder.clone(), change);
             if let Some(first) = elected.failover.standbys.first() {
-                count(&mut self.inheritance, (elected.holder.clone(), first.node.clone()), change);
+                count(
+                    &mut self.first_standbys,
+                    (elected.holder.clone(), first.node.clone()),
+                    change,
+                );
             }
         }
         if let Some(mut demands) = self.demands.remove(&ip)

@@ -14,7 +14,8 @@ use super::plan::Serving;
 use crate::cache::Cache;
 use crate::cause::Cause;
 
-/// Holds the election, and returns what agents are told of the last one to be recorded.
+/// Runs the election into `plan`, and returns what agents are told. That is the last election
+/// recorded in the PublicIP's status, which may be older.
 pub fn plan(
     context: &Context,
     plan: &mut Serving,
@@ -41,7 +42,7 @@ pub fn plan(
     plan.staged = old.filter(|_| same_links).map_or(revision, |old| old.staged);
     plan.listed = old.filter(|_| old_l2 == Some(&l2)).map_or(revision, |old| old.listed);
 
-    // Nodes take over by the recorded list, and not by one that is yet to be written.
+    // Nodes take over by the recorded list of standbys, not by one that is yet to be written.
     let succeeded = recorded.clone().map(|elected| elected.succeeded(cache));
     let pending = old.map_or(recorded.clone(), |old| old.elected.clone());
     let is_changed =
@@ -49,10 +50,10 @@ pub fn plan(
     let change = recorded.as_ref().zip(succeeded.as_ref().filter(is_changed));
     plan.takeover = change.filter(|(lost, successor)| lost.holder != successor.holder).map(
         |(lost, successor)| {
-            let (life, lost, successor) =
+            let (incarnation, lost, successor) =
                 (lost.failover.holder_life, &lost.holder, &successor.holder);
             let message = format!(
-                "Node {successor} took over {ip} when node {lost} was lost, in its life {life}."
+                "Node {successor} took over {ip} when node {lost} was lost, in its life {incarnation}."
             );
             Cause::new(Reason::TakenOver, message)
         },
@@ -75,8 +76,9 @@ pub fn plan(
     l2
 }
 
-/// The class's links. If an edit names none that the holder has hooked, the holder's present
-/// link is added, so that it answers until the address has moved.
+/// The names of the links to answer on, from the class. If an edit of the class names no link that
+/// the holder has the datapath on, the holder's present link is added, so that it answers until the
+/// address has moved.
 fn interfaces(context: &Context, named: &[String], old: Option<&proto::L2>) -> Vec<String> {
     let present = context.public_ip.holder().filter(|_| !named.is_empty()).and_then(|holder| {
         let options = [named, old.map_or(&[], |old| &old.interfaces), &[]].into_iter();

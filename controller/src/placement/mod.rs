@@ -1,5 +1,5 @@
-//! Plans each address: its ports and endpoints, the nodes that announce it, each node's source ports,
-//! and whether it is served yet. [`planner::plan`] is the entry point.
+//! Plans each address: its ports and endpoints, the nodes that announce it, each node's source
+//! ports, and whether it is served yet. [`planner::plan`] is the entry point.
 
 mod announce;
 mod context;

@@ -7,52 +7,55 @@ use lodestone_api::{PortBlocks, Target};
 use lodestone_proto::agent as proto;
 
 use super::elected::Elected;
-use super::shares::Draw;
+use super::shares::PoolUsage;
 use crate::cause::Cause;
 use crate::object::Key;
 use crate::view::{PodView, Port};
 
 pub struct AddressPlan {
     pub address: Arc<proto::Address>,
-    /// Absent while it is held and silent.
+    /// This is `None` while no workload has the address, which is then not announced.
     pub serving: Option<Serving>,
 }
 
+/// The plan of an address that some workload has.
 #[derive(Default)]
 pub struct Serving {
     pub workloads: Vec<Target>,
-    /// Agents hear of these two once the PublicIP's status has them, so a new leader finds the same.
+    /// Agents get `elected` and `blocks` only once the PublicIP's status has them, so that a new
+    /// leader starts from what the agents have.
     pub elected: Option<Elected>,
     pub blocks: Option<PortBlocks>,
     /// Why a packet sent now might not be served.
     pub unready: Option<Cause>,
-    pub draw: Draw,
-    /// Why some of its endpoints get no traffic.
+    pub pool_usage: PoolUsage,
+    /// Why some of the address's endpoints get no traffic.
     pub shortage: Option<Cause>,
-    /// A takeover that this plan is the first to follow.
+    /// The Event for a takeover, in the first plan that records it.
     pub takeover: Option<Cause>,
     /// The nodes whose acknowledgements would change this plan.
     pub awaited: BTreeSet<String>,
-    /// The revision that nodes must have to count towards readiness. Endpoints that come and go
-    /// do not raise it, so they cause no writes.
-    pub milestone: u64,
+    /// The revision that nodes must acknowledge before the claim is Ready. Endpoints that come and
+    /// go do not raise it, so they cause no status writes.
+    pub required_revision: u64,
     /// The revision that first had the present holder and standbys.
     pub listed: u64,
-    /// Some of the nodes that announce it over BGP.
+    /// Some of the nodes that announce the address over BGP.
     pub announcers: Vec<String>,
-    /// The revision that nodes must have before it is announced over BGP.
+    /// The revision that the pods' nodes must acknowledge before the address is announced over BGP.
     pub routed_since: Option<u64>,
+    /// The revision that first had the address's ports and links.
     pub(super) staged: u64,
     /// Each port of the attached Services, and whether it has a ready endpoint.
     pub(super) ports: BTreeMap<Port, bool>,
-    /// Those of them that the CNI serves.
+    /// The ports that the CNI serves.
     pub(super) delegated: Vec<Port>,
-    /// The EgressIdentity that has it, and its generation.
+    /// The EgressIdentity that has the address, and its generation.
     pub(super) identity: Option<(Key, Option<i64>)>,
 }
 
 impl Serving {
-    /// The holder first.
+    /// The nodes that receive the address's traffic from the network, the holder first.
     pub fn attracting(&self) -> impl Iterator<Item = &String> {
         let holder = self.elected.as_ref().map(|elected| &elected.holder);
         holder.into_iter().chain(self.announcers.iter().filter(move |node| Some(*node) != holder))
@@ -65,15 +68,16 @@ impl AddressPlan {
         self.address.pod.as_ref().is_some_and(|owner| owner.uid == pod.uid)
     }
 
-    pub fn draw(&self) -> Option<&Draw> {
-        Some(&self.serving.as_ref()?.draw)
+    pub fn pool_usage(&self) -> Option<&PoolUsage> {
+        Some(&self.serving.as_ref()?.pool_usage)
     }
 
     pub fn identity(&self) -> Option<&Key> {
         Some(&self.serving.as_ref()?.identity.as_ref()?.0)
     }
 
-    /// The nodes that get their first port blocks once the PublicIP's status has them.
+    /// The nodes whose first port blocks are planned, and not yet recorded in the PublicIP's
+    /// status.
     pub fn unsaved_first_grants(&self) -> impl Iterator<Item = &String> {
         let blocks = self.serving.iter().flat_map(|serving| &serving.blocks);
         let nodes = blocks.flat_map(|blocks| &blocks.granted).map(|grant| &grant.node);

@@ -1,7 +1,8 @@
-//! What agents are told of one address, and whether it is served yet.
+//! Plans one address: what agents are told of it, and whether it is served yet.
 //!
-//! An attached address goes out twice: first its ports, and then, once the nodes have them and
-//! the election is recorded on the PublicIP, its holder.
+//! A newly attached address is sent to agents twice. The first update has its ports. The second
+//! adds its holder, once the nodes have acknowledged the ports and the PublicIP records the
+//! election.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -18,7 +19,7 @@ use super::context::Context;
 use super::index::Placements;
 use super::plan::{AddressPlan, Serving, has_grant};
 use super::routes::{self, Fitted};
-use super::shares::Draw;
+use super::shares::PoolUsage;
 use super::{l2, port_blocks, readiness};
 use crate::attachment::{Attachments, Selections, attach};
 use crate::cache::Cache;
@@ -26,11 +27,7 @@ use crate::fleet::Fleet;
 use crate::object::Key;
 use crate::view::{IdentityView, PublicIPExt};
 
-fn is_announced(address: &proto::Address) -> bool {
-    address.routed.as_ref().is_some_and(|routed| routed.announce)
-}
-
-/// `revision` is the one that agents will get this plan in.
+/// Returns `None` if agents should not know of the address. They will get the plan in `revision`.
 pub fn plan(
     cache: &Cache,
     selections: &Selections,
@@ -53,7 +50,8 @@ pub fn plan(
             &mut address,
         )
     });
-    // Nodes drop the packets of a silent address, which must not cut off its rightful user.
+    // Nodes drop the packets of an unattached address. If something else rightly uses the address,
+    // agents must not be told of it.
     let is_used_by_another = cache.is_cluster_address(ip)
         || (public_ip.spec.claim_ref.is_none() || !cache.inventory.classes.contains_key(class))
             && cache.is_used_elsewhere(ip);
@@ -70,8 +68,12 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
         return None;
     }
     let namespace = Key::of(&context.claim.metadata).namespace;
-    let drawn = placements.plans.get(&ip).and_then(AddressPlan::draw).map(|draw| draw.load);
-    let room = placements.shares.room(&cache.settings, &namespace, drawn.unwrap_or_default());
+    let used = placements
+        .plans
+        .get(&ip)
+        .and_then(AddressPlan::pool_usage)
+        .map(|pool_usage| pool_usage.load);
+    let room = placements.shares.room(&cache.settings, &namespace, used.unwrap_or_default());
     let Fitted { routes, refusal, shortage } = routes::fit(cache, &attachments, family, &room);
     address.ports = routes::for_agents(&routes, family);
     let load = routes::load(&address.ports).minus(Load::RESERVED);
@@ -82,7 +84,7 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
         workloads: attachments.attached.iter().map(|workload| workload.target()).collect(),
         ports: attached.map(|(port, route)| (*port, route.is_served(cache))).collect(),
         delegated: delegated.map(|(port, _)| *port).collect(),
-        draw: Draw { namespace, load, short_of_pool },
+        pool_usage: PoolUsage { namespace, load, short_of_pool },
         shortage,
         ..Serving::default()
     };
@@ -102,7 +104,7 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
     address.fast_path =
         cache.inventory.classes.get(class).is_some_and(|c| c.spec.parameters.fast_path);
     let policy = fleet.speakers.policies.get(class);
-    // Parameters that cannot be used are no reason to give up a holder.
+    // An edit from L2 to BGP that has an error keeps the L2 holder.
     let replaces_l2 = |policy: &proto::RoutePolicy| {
         cache.inventory.classes[class].spec.parameters.l2.is_none()
             && !(policy.is_faulty && context.public_ip.holder().is_some())
@@ -111,12 +113,12 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
         address.l2 = Some(l2::plan(context, &mut plan, &serving, &preferred));
     }
     let announcing = policy.map(|policy| Announcing { cache, fleet, placements, ip, policy });
-    let is_wanted = !senders.is_empty() || !routes::wait_for_local_pods(cache, &routes);
+    let should_announce = !senders.is_empty() || !routes::wait_for_local_pods(cache, &routes);
     address.routed = (announcing.as_ref())
-        .map(|bgp| bgp.plan(&mut plan, &serving, is_wanted.then_some(&preferred), revision));
-    plan.milestone = match placements.plans.get(&ip) {
-        Some(old) => unchanged_milestone(context, old, &plan, address).unwrap_or(revision),
-        // The last leader saw it acknowledged, and the nodes' maps outlive leaders.
+        .map(|bgp| bgp.plan(&mut plan, &serving, should_announce.then_some(&preferred), revision));
+    plan.required_revision = match placements.plans.get(&ip) {
+        Some(old) => unchanged_required_revision(context, old, &plan, address).unwrap_or(revision),
+        // The last leader saw this acknowledged, and the nodes' maps outlive leaders.
         None if revision == 1 && was_ready(context, &attachments) => 0,
         None => revision,
     };
@@ -129,7 +131,7 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
     Some(plan)
 }
 
-/// Returns the nodes that have the identity's pods.
+/// Plans the identity's port blocks, and returns the nodes that have its pods.
 fn share_ports<'a>(
     context: &Context<'a>,
     identity: &IdentityView,
@@ -148,9 +150,9 @@ fn share_ports<'a>(
     nodes
 }
 
-/// The old milestone, unless nodes need something new to serve the address. To record a
-/// takeover is nothing new.
-fn unchanged_milestone(
+/// Returns the old required revision, or `None` if nodes need something new to serve the address.
+/// Recording a takeover does not count, because the nodes made it themselves.
+fn unchanged_required_revision(
     context: &Context,
     old: &AddressPlan,
     plan: &Serving,
@@ -164,11 +166,15 @@ fn unchanged_milestone(
         && (old_l2, &before.pod) == (new_l2, &address.pod)
         && is_announced(before) == is_announced(address)
         && address.grants.iter().all(|grant| has_grant(before, &grant.node));
-    same.then_some(was.milestone)
+    same.then_some(was.required_revision)
 }
 
 fn was_ready(context: &Context, attachments: &Attachments) -> bool {
     let recorded = context.claim.attachments();
     context.claim.is(READY)
         && attachments.attached.iter().all(|workload| recorded.contains(&workload.attachment()))
+}
+
+fn is_announced(address: &proto::Address) -> bool {
+    address.routed.as_ref().is_some_and(|routed| routed.announce)
 }

@@ -1,5 +1,5 @@
-//! Shares an identity's source ports among nodes. A node's blocks are never reordered or taken
-//! while it has a pod, since its open connections use them.
+//! Shares an identity's source ports among nodes, in blocks. A node's blocks are never reordered or
+//! taken away while it has a pod of the identity, since open connections use them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
@@ -9,12 +9,13 @@ use lodestone_proto::blocks::NUMBERS;
 
 use crate::cause::Cause;
 
-/// A node's first grant, while more than half of the blocks are free. After that it is one.
+/// How many blocks a node gets at first, while more than half are free. After that it gets one.
 const FIRST_GRANT: usize = 4;
-/// Kept for first grants, so that busy nodes cannot shut out new ones.
+/// This many blocks are kept for first grants, so that busy nodes cannot shut out new ones.
 const RESERVE: usize = 32;
 
-/// `nodes` have pods, and `demand` is how many blocks each has asked for in all.
+/// Updates the `recorded` blocks for the `nodes` that have pods. `demand` gives the total number of
+/// blocks that a node has asked for.
 pub fn grant(
     recorded: Option<&PortBlocks>,
     nodes: &BTreeSet<&String>,
@@ -42,7 +43,7 @@ pub fn grant(
     PortBlocks { granted, released }
 }
 
-/// No node can grow.
+/// Whether only the reserve is left, so that no node can get more blocks than it has.
 pub fn is_exhausted(blocks: &PortBlocks) -> bool {
     blocks.granted.iter().map(|grant| grant.blocks.len()).sum::<usize>() + RESERVE >= NUMBERS.len()
 }

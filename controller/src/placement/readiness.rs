@@ -13,7 +13,8 @@ use super::routes::{Route, Routes};
 use super::{l2, port_blocks};
 use crate::cause::Cause;
 
-/// Finds what keeps the address from being served, and adds the nodes that it waits for.
+/// Finds what keeps the address from being served. The nodes that it waits for are added to
+/// `plan.awaited`.
 pub fn check(
     context: &Context,
     plan: &mut Serving,
@@ -30,7 +31,8 @@ pub fn check(
     if let Some((node, problem)) = fleet.problems(ip).find(|(node, _)| matters(node)) {
         return Err(Cause::new(Reason::NodeProblem, format!("Node {node}, for {ip}: {problem}")));
     }
-    // A standby that we hear would tell us if the holder were lost.
+    // A connected standby would report the holder's loss, so while there is one the holder counts
+    // as up.
     let mut standbys = plan.elected.iter().flat_map(|elected| &elected.failover.standbys);
     let is_watched = standbys.any(|standby| fleet.is_connected(&standby.node));
     let is_up = |node: &str| {
@@ -49,10 +51,11 @@ pub fn check(
         return Err(Cause::new(Reason::NoEligibleNode, message));
     }
     check_workloads(context, plan, routes, senders)?;
-    let lags = |node: &str| fleet.acked(node) < plan.milestone;
+    let lags = |node: &str| fleet.acked(node) < plan.required_revision;
     let nodes = || serving.iter().map(|node| node.as_str()).chain(holder);
     plan.awaited.extend(nodes().filter(|node| lags(node)).map(String::from));
-    // A node whose agent is away is not waited for, unless a port or the pods have no other.
+    // A node whose agent is disconnected is not waited for, unless it has all the ready endpoints
+    // of a port, or all the pods that leave as the address.
     let stranded = |route: &Route| {
         route.attached
             && !route.is_delegated()

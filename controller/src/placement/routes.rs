@@ -1,4 +1,5 @@
-//! The ports of one address, and their endpoints.
+//! Plans the ports of one address and their endpoints, within the address's room in the nodes'
+//! tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,8 @@ use crate::cache::Cache;
 use crate::cause::Cause;
 use crate::view::{Port, ServiceView};
 
-/// Each port has its own copy of a list of source ranges, as long as all copies come to no more.
+/// Each port gets its own copy of a Service's source ranges, as long as the copies total no more
+/// than this. Beyond it the ports share one list.
 const SHORT_LIST: usize = 256;
 const FIRST_SHARED_LIST: u32 = 2;
 
@@ -21,12 +23,12 @@ pub type Routes<'a> = BTreeMap<Port, Route<'a>>;
 pub struct Route<'a> {
     backends: PortEndpoints<'a>,
     pub service: &'a ServiceView,
-    /// Otherwise it is listed only so that a displaced Service's connections drain.
+    /// False if the port is listed only so that a displaced Service's connections can drain.
     pub attached: bool,
 }
 
 impl<'a> Route<'a> {
-    /// The node of each ready endpoint. One outside the cluster has none.
+    /// The node of each ready endpoint, or `None` for an endpoint outside the cluster.
     pub fn ready(&self) -> impl Iterator<Item = Option<&'a String>> {
         self.backends.values().filter(|backend| backend.ready).map(|backend| backend.node())
     }
@@ -39,7 +41,7 @@ impl<'a> Route<'a> {
         self.service.datapath.is_delegated
     }
 
-    /// It has `externalTrafficPolicy: Local`, and pods for that to apply to.
+    /// Whether the port has `externalTrafficPolicy: Local`, and pods for that policy to apply to.
     pub fn wants_local_pod(&self) -> bool {
         let has_pods = !self.is_delegated() || self.ready().flatten().next().is_some();
         self.attached && self.service.local && has_pods
@@ -50,10 +52,10 @@ impl<'a> Route<'a> {
     }
 }
 
-/// The routes, as far as they fit.
+/// The routes of an address, cut down to the room that it has.
 pub struct Fitted<'a> {
     pub routes: Routes<'a>,
-    /// Why there are none.
+    /// Why `routes` is empty, if nothing fitted.
     pub refusal: Option<Cause>,
     /// Why some endpoints are left out.
     pub shortage: Option<Cause>,
@@ -106,7 +108,7 @@ fn shares_list(service: &ServiceView, ranges: usize) -> bool {
     service.ports.len() > 1 && ranges * service.ports.len() > SHORT_LIST
 }
 
-/// With up to `most` endpoints for each port of each Service.
+/// Builds the routes, with up to `most` endpoints for each port of each Service.
 fn of<'a>(
     cache: &'a Cache,
     attachments: &Attachments<'a>,
@@ -127,7 +129,8 @@ fn of<'a>(
         attachments.pod().is_none()
             && (attachments.identity().is_none() || !blocks::PORTS.contains(&port.number))
     };
-    // Connections cannot pass between the CNI's datapath and ours, so only ours drain.
+    // A connection cannot move between the CNI's datapath and Lodestone's, so a delegated Service
+    // does not drain.
     let displaced = attachments.displaced.iter().filter_map(|(workload, _)| workload.service());
     for service in displaced.filter(|service| !service.datapath.is_delegated) {
         for (port, backends) in
@@ -146,8 +149,9 @@ fn of<'a>(
     routes
 }
 
-/// The nodes with a ready endpoint for every port that has `externalTrafficPolicy: Local`.
-/// Failing that, the delegated ports decide: the CNI drops what we would send to another node.
+/// The nodes with a ready endpoint for every port that has `externalTrafficPolicy: Local`. If there
+/// are none, only the delegated ports count, because the CNI drops packets that Lodestone would
+/// forward to another node.
 pub fn preferred_nodes<'a>(cache: &Cache, routes: &Routes<'a>) -> BTreeSet<&'a String> {
     let common = |counts: fn(&Route<'a>) -> bool| {
         let local = routes.values().filter(|route| route.wants_local_pod() && counts(route));
@@ -175,7 +179,7 @@ pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
             node: backend.node().cloned().unwrap_or_default(),
             ready: backend.ready,
             external: backend.pod.is_none(),
-            // A node knows a static pod by another UID.
+            // A node knows a static pod by another UID, so such a pod gets no digest.
             pod: backend
                 .pod
                 .filter(|pod| pod.can_have_identity())
@@ -207,7 +211,8 @@ pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
     routes.iter().map(port).collect()
 }
 
-/// A shared list's number follows from its Service, so that nodes change the list in place.
+/// Numbers a shared list of source ranges. The number comes from the Service's name, so it stays
+/// the same between plans and nodes update the list in place.
 fn number(service: &ServiceView, taken: &mut BTreeSet<u32>) -> u32 {
     let first = FIRST_SHARED_LIST + (pod_digest(service.name()) % (1 << 15)) as u32;
     (first..).find(|number| taken.insert(*number)).unwrap_or(first)

@@ -1,7 +1,8 @@
-//! Each namespace's part of the nodes' tables.
+//! Shares the nodes' eBPF tables among namespaces.
 //!
-//! Every address has [`Load::RESERVED`] whatever others do. What it needs beyond that comes from one
-//! pool, of which a namespace may have only its share. What an address has is never taken from it.
+//! Every address gets [`Load::RESERVED`], whatever others use. What it needs beyond that comes from
+//! one pool, of which each namespace may use only its share. Room that an address has is never
+//! taken away for another.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -14,19 +15,20 @@ use crate::collections::Relation;
 use crate::settings::Settings;
 
 pub const DEFAULT_SHARE_PERCENT: u8 = 12;
-/// In place of a namespace, for the addresses that wait for room in the pool.
+/// The key in `Shares::waiting` of the addresses that wait for the pool and not for a namespace.
 const POOL: &str = "";
 
 /// What one address takes from the pool.
 #[derive(Clone, Default, PartialEq)]
-pub struct Draw {
+pub struct PoolUsage {
     pub namespace: String,
     pub load: Load,
-    /// It needs more than it has got, and whether the pool may be the cause.
+    /// This is `Some` if the address needs more than it got, and `Some(true)` if the pool is the
+    /// tighter limit.
     pub short_of_pool: Option<bool>,
 }
 
-/// How much one address may have.
+/// How much of the tables one address may use.
 pub struct Room {
     pub load: Load,
     /// The pool has less left than the namespace's share has.
@@ -41,7 +43,7 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// For an address that has `own` from the pool now.
+    /// The room for an address of `namespace` that already draws `own` from the pool.
     pub fn room(&self, settings: &Settings, namespace: &str, own: Load) -> Room {
         let pool = Load::pool(settings.max_addresses.unwrap_or(DEFAULT_MAX_ADDRESSES));
         let percent = usize::from(settings.share_percent.unwrap_or(DEFAULT_SHARE_PERCENT));
@@ -51,25 +53,26 @@ impl Shares {
         Room { load: left.plus(Load::RESERVED), is_pool_short: left != of_share }
     }
 
-    pub fn replace(&mut self, ip: IpAddr, old: Option<&Draw>, new: Option<&Draw>) {
+    pub fn replace(&mut self, ip: IpAddr, old: Option<&PoolUsage>, new: Option<&PoolUsage>) {
         let changes = [(old, Load::minus as fn(_, _) -> _), (new, Load::plus)];
-        for (draw, change) in changes {
-            let Some(Draw { namespace, load, .. }) = draw else { continue };
+        for (pool_usage, change) in changes {
+            let Some(PoolUsage { namespace, load, .. }) = pool_usage else { continue };
             self.total = change(self.total, *load);
             let used = change(self.by_namespace.remove(namespace).unwrap_or_default(), *load);
             self.by_namespace.extend((used != Load::default()).then(|| (namespace.clone(), used)));
         }
-        let [before, after] = [old, new].map(|draw| draw.into_iter().flat_map(Draw::waits_for));
+        let [before, after] =
+            [old, new].map(|pool_usage| pool_usage.into_iter().flat_map(PoolUsage::waits_for));
         self.waiting.relink(&ip, before, after);
     }
 
-    /// The addresses that may fit once one of `namespace` has become smaller.
+    /// The addresses that may fit once an address of `namespace` has shrunk.
     pub fn waiting(&self, namespace: &str) -> impl Iterator<Item = IpAddr> {
         self.waiting.get(namespace).chain(self.waiting.get(POOL)).copied()
     }
 }
 
-impl Draw {
+impl PoolUsage {
     fn waits_for(&self) -> impl Iterator<Item = String> {
         let own = self.short_of_pool.map(|_| self.namespace.clone());
         own.into_iter().chain((self.short_of_pool == Some(true)).then(|| POOL.into()))
@@ -77,7 +80,7 @@ impl Draw {
 }
 
 impl Room {
-    /// `outcome` says what becomes of the address.
+    /// The cause for an address whose `what` does not fit. `outcome` says what happens to it.
     pub fn exceeded(&self, what: &str, outcome: &str) -> Cause {
         let message = match self.is_pool_short {
             true => format!(

@@ -20,12 +20,12 @@ use crate::apiserver::in_time;
 use crate::provisioning::ClassRequest;
 use crate::view::{ProvisionerError, ProvisionerState};
 
-/// How long drift, or the loss of an adopted address, can go unseen.
+/// Provisioners are called this often, to repair drift and to notice a lost cloud address.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
-/// A provisioner that starts with the controller may not be listening yet.
+/// A missing socket is checked more often, since a provisioner starts alongside the controller.
 const LOOK_FOR_SOCKET_EVERY: Duration = Duration::from_secs(1);
 
-/// Dropping it ends every call.
+/// One task for each class of another backend. Dropping this ends them all.
 pub struct ProvisionerClients {
     client: Client,
     socket_dir: PathBuf,

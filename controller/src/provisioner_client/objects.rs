@@ -1,4 +1,4 @@
-//! Keeps a backend's own objects as its provisioner wants them.
+//! Writes a backend's own objects, such as MetalLB's pools, as its provisioner specifies them.
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,8 @@ use crate::provisioning::ClassRequest;
 
 pub struct Objects {
     client: Client,
-    /// By UID: the spec that was asked for, and what the API server made of it. Comparing with the
-    /// second tells its defaults from drift.
+    /// For each object's UID: the spec that was written, and the spec that the API server stored.
+    /// Comparing with the stored one keeps the server's defaults from looking like drift.
     written: BTreeMap<Option<String>, [Value; 2]>,
 }
 

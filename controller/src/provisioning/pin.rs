@@ -1,10 +1,12 @@
-//! Tells another backend which addresses a Service has, in steps that are each safe to stop after:
+//! Pins a Service: writes the annotations and labels that tell another backend its addresses.
+//! That takes three steps, and a crash after any of them is safe.
 //!
 //! 1. Record the pin's keys in the Service's status.
 //! 2. Write the annotations and labels.
 //! 3. Mark the record as true.
 //!
-//! To take a pin away, the keys go first, and then the record with what the backend reported.
+//! Removing a pin goes the other way: first the annotations and labels, and then the record
+//! together with the addresses that the backend reported.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -34,7 +36,7 @@ pub fn marks(
     addresses: &[IpAddr],
 ) -> Result<Pin, Cause> {
     let Some(rule) =
-        cache.inventory.provisioners.get(class).and_then(|backend| backend.pin.as_ref())
+        cache.inventory.provisioners.get(class).and_then(|answers| answers.pin.as_ref())
     else {
         return provisioner::check(cache, class).map(|()| Pin::default());
     };
@@ -71,11 +73,11 @@ pub fn marks(
 
 pub enum Step {
     Edit(Write),
-    /// The condition that the status is to have.
+    /// The state of the `Pinned` condition to write, or `None` to remove the condition.
     Record(Option<Result<Cause, Cause>>),
 }
 
-/// With no `pin`, the Service is to have none.
+/// Returns the next step towards `pin`. If `pin` is `None`, the Service's pin is being removed.
 pub fn step(service: &ServiceView, pin: Option<&Pin>) -> Step {
     let none = Pin::default();
     let Pin { marks, rivals } = pin.unwrap_or(&none);
@@ -94,7 +96,7 @@ pub fn step(service: &ServiceView, pin: Option<&Pin>) -> Step {
             patch["metadata"][field][key] = json!(marks.get(mark));
         }
     }
-    // MetalLB refuses a Service that has both.
+    // MetalLB refuses a Service that has both `loadBalancerIP` and its own annotation.
     if pin.is_some() && service.has_load_balancer_ip {
         patch["spec"]["loadBalancerIP"] = Value::Null;
     }

@@ -6,7 +6,7 @@ use crate::cache::Cache;
 use crate::cause::Cause;
 use crate::view::ProvisionerError;
 
-/// Whether the class's provisioner works.
+/// Fails if the class belongs to another backend whose provisioner is missing or failing.
 pub fn check(cache: &Cache, name: &str) -> Result<(), Cause> {
     let Some(class) = cache.inventory.classes.get(name).filter(|class| !class.is_ours()) else {
         return Ok(());
@@ -15,10 +15,10 @@ pub fn check(cache: &Cache, name: &str) -> Result<(), Cause> {
     let refuse = |reason, text: &str| {
         Err(Cause::new(reason, format!("Class {name} has the provisioner {provisioner}, {text}")))
     };
-    let Some(backend) = cache.inventory.provisioners.get(name) else {
+    let Some(answers) = cache.inventory.provisioners.get(name) else {
         return refuse(Reason::WaitingForProvisioner, "which has yet to answer.");
     };
-    match &backend.error {
+    match &answers.error {
         Some(ProvisionerError::Absent) => refuse(
             Reason::UnsupportedProvisioner,
             "which does not run beside the controller. An admin adds it in the \
@@ -35,7 +35,7 @@ pub fn check(cache: &Cache, name: &str) -> Result<(), Cause> {
         Some(ProvisionerError::Failed(why)) => {
             refuse(Reason::ProvisionerFailed, &format!("which fails: {why}"))
         }
-        None if !backend.allocates && !class.spec.parameters.addresses.is_empty() => refuse(
+        None if !answers.allocates && !class.spec.parameters.addresses.is_empty() => refuse(
             Reason::InvalidClass,
             "which only adopts addresses. Remove parameters.addresses, and create PublicIPs with \
              source.providerRef.",

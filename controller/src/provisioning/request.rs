@@ -7,13 +7,14 @@ use serde_json::json;
 use crate::cache::Cache;
 use crate::collections::AddressSet;
 
-/// All that one class's provisioner is to be told.
+/// Everything that one class's provisioner is told.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClassRequest {
     pub provisioner: String,
     pub class_uid: Option<String>,
     pub class: Class,
-    /// The class has a mistake, so its ranges may be short of what the backend must keep serving.
+    /// The class's spec has an error, so its ranges may lack addresses that the backend must keep
+    /// serving.
     pub is_faulty: bool,
     pub provider_ids: Vec<String>,
 }
@@ -23,7 +24,8 @@ pub fn for_class(cache: &Cache, name: &str) -> Option<ClassRequest> {
     let pool = &cache.inventory.pools[name];
     let mut pinnable = pool.ranges.clone();
     pool.overlaps.iter().for_each(|older| pinnable.subtract(&cache.inventory.pools[older].ranges));
-    // This fences off an address that has been switched to another class.
+    // Every PublicIP is taken out and the class's own are put back below, so the backend cannot
+    // assign an address that was switched to another class.
     let known = pool.ranges.ranges().flat_map(|range| cache.inventory.public_ips.range(range));
     known.for_each(|(ip, _)| pinnable.set(*ip, false));
 

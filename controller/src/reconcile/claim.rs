@@ -1,4 +1,4 @@
-//! Binds, protects and reports a claim.
+//! Reconciles a claim: protects it with a finalizer, binds it, and writes its status.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -141,7 +141,7 @@ fn attached(claim: &PublicIPClaim, attachments: &Attachments) -> Result<Cause, C
     })
 }
 
-/// Those of a claim's addresses that their provider no longer has.
+/// Reports the first of a claim's addresses that its provider no longer has.
 fn lost_at_provider(cache: &Cache, addresses: &[IpAddr]) -> Option<Cause> {
     let is_gone = |ip: &&IpAddr| {
         cache.inventory.adoption(**ip, &cache.inventory.public_ips[ip]) == Some(Adoption::Gone)

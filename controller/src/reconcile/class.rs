@@ -1,4 +1,4 @@
-//! Whether a class can hand out addresses, and what it reports.
+//! Reconciles a class: protects it with a finalizer, and writes its usage and conditions.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -111,7 +111,8 @@ fn usage(cache: &Cache, class: &str, members: &[(IpAddr, &PublicIP)], family: Ip
     Usage { total: total.to_string(), free: free.to_string(), ..usage }
 }
 
-/// Adds the PublicIPs that are on their way out. Each waits for that, so a crash forgets none.
+/// The next value of `status.recentlyFreed`, which adds the PublicIPs that are being deleted. Each
+/// keeps its finalizer until it is listed, so a crash cannot lose an entry.
 fn next_freed(
     cache: &Cache,
     class: &PublicIPClass,

@@ -13,7 +13,7 @@ pub struct Conditions<'a> {
 }
 
 impl Conditions<'_> {
-    /// `Ok` makes the condition true.
+    /// Builds a condition that is true if `state` is `Ok`, and false otherwise.
     pub fn make(&self, type_: &str, state: &Result<Cause, Cause>) -> Condition {
         let (status, cause) = match state {
             Ok(cause) => ("True", cause),
@@ -31,7 +31,8 @@ impl Conditions<'_> {
         }
     }
 
-    /// Changes one among conditions that others write too. With no `state`, it is removed.
+    /// Replaces one condition in a list that other controllers write too, or removes it if `state`
+    /// is `None`.
     pub fn set(&self, all: &mut Vec<Condition>, type_: &str, state: Option<&Result<Cause, Cause>>) {
         let position = all.iter().position(|condition| condition.type_ == type_);
         all.retain(|condition| condition.type_ != type_);

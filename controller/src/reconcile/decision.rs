@@ -6,9 +6,9 @@ use crate::write::Write;
 #[derive(Default)]
 pub struct Decision {
     pub write: Option<Write>,
-    /// Standing problems. Each becomes a Warning Event when it first appears.
+    /// The object's present problems. Each becomes a Warning Event when it first appears.
     pub warnings: Vec<Cause>,
-    /// Likewise, as a Normal Event.
+    /// Advice for the object's owner. It becomes a Normal Event when it first appears.
     pub hint: Option<Cause>,
 }
 

@@ -1,4 +1,4 @@
-//! Reports an EgressIdentity.
+//! Writes the status of an EgressIdentity.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ use crate::object::{Key, Kind};
 use crate::placement::{Placements, port_blocks};
 use crate::write::Write;
 
-/// What became of the pods that an identity selects.
+/// Counts the pods that an identity selects, by whether they have it and why not.
 #[derive(Default)]
 struct Tally {
     selected: u32,

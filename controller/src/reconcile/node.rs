@@ -1,4 +1,4 @@
-//! Stores what a node's agent reports, and tells the other agents.
+//! Stores a node's reported links and incarnation in its PublicIPNode.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;

@@ -1,4 +1,4 @@
-//! Shows what an agent says of its node as a whole.
+//! Writes the status of a PublicIPNode from its agent's report.
 
 use std::collections::BTreeSet;
 
@@ -24,12 +24,13 @@ pub fn decide(stored: &PublicIPNode, state: &NodeState, now: Timestamp) -> Optio
         Some(message) => Err(Cause::new(Reason::NodeFault, message)),
     };
     let old = stored.status.as_ref();
-    // An agent that has just started may not have seen a pod yet.
+    // An agent that has just started may not have seen a pod yet, so the old value is kept.
     let pod_network = match state.pod_network.as_str() {
         "" => old.map_or("", |old| &old.pod_network),
         seen => &seen[..seen.floor_char_boundary(MAX_POD_NETWORK_BYTES)],
     };
-    // The spec changes with each loss of the node, which says nothing about these.
+    // These conditions have no generation, because the spec changes with every incarnation and they
+    // do not depend on it.
     let conditions =
         Conditions { old: old.map_or(&[], |status| &status.conditions), generation: None, now };
     let status = PublicIPNodeStatus {
@@ -39,7 +40,7 @@ pub fn decide(stored: &PublicIPNode, state: &NodeState, now: Timestamp) -> Optio
     Write::status(Kind::PublicIPNode, &stored.metadata, old, &status)
 }
 
-/// As many whole sentences as fit in a condition, so that none loses its fix.
+/// Joins as many complete sentences as fit in a condition, so that none is cut off before its fix.
 fn summary(sentences: &BTreeSet<String>) -> Option<String> {
     const ROOM: usize = Cause::MAX_BYTES - " And 1000000 more.".len();
     let mut rest = sentences.iter();

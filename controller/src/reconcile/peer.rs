@@ -1,4 +1,4 @@
-//! What a PublicIPPeer reports.
+//! Writes the status of a PublicIPPeer from the sessions that agents report.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -16,7 +16,7 @@ use crate::write::Write;
 const MAX_LISTED_SESSIONS: usize = 256;
 
 pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, now: Timestamp) -> Decision {
-    let Some((object, (peer, mistake))) =
+    let Some((object, (peer, error))) =
         fleet.speakers.peering.peers.get(name).zip(fleet.speakers.peers.get(name))
     else {
         return Decision::default();
@@ -28,10 +28,10 @@ pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, now: Timestamp) -> Decis
     let established = sessions.iter().filter(|s| s.state == SessionState::Established).count();
     let selected = sessions.len();
 
-    let ready = match (mistake, sessions.first()) {
-        (Some(mistake), _) => Err(Cause::new(
+    let ready = match (error, sessions.first()) {
+        (Some(error), _) => Err(Cause::new(
             Reason::InvalidPeer,
-            format!("Nodes keep the sessions that they had until this is fixed: {mistake}."),
+            format!("Nodes keep the sessions that they had until this is fixed: {error}."),
         )),
         (None, None) => {
             Err(Cause::new(Reason::NoNodes, "The nodeSelector matches no node with an agent."))
@@ -39,7 +39,7 @@ pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, now: Timestamp) -> Decis
         (None, Some(worst)) if is_healthy(worst) => {
             Ok(Cause::new(Reason::Established, "Every selected node has its session."))
         }
-        (None, Some(worst)) => Err(trouble(worst)),
+        (None, Some(worst)) => Err(session_problem(worst)),
     };
     sessions.truncate(MAX_LISTED_SESSIONS);
     let conditions = Conditions {
@@ -68,7 +68,7 @@ fn is_healthy(session: &PeerSession) -> bool {
     session.state == SessionState::Established && matches!(&*session.bfd, "" | "Up")
 }
 
-fn trouble(session: &PeerSession) -> Cause {
+fn session_problem(session: &PeerSession) -> Cause {
     let (reason, text) = match session.state {
         SessionState::Unknown => (Reason::AgentAway, "its agent does not report"),
         SessionState::Established => (Reason::BFDDown, "BFD is not up. Turn it on at the router"),
@@ -94,7 +94,7 @@ fn session(
         return blank;
     }
     let Some(session) = fleet.speakers.session(node, peer) else {
-        // The last leader's word stands while the agent is on its way.
+        // Until the agent reports to this leader, the entry that the last leader wrote is kept.
         let recorded = old.and_then(|status| status.sessions.iter().find(|s| s.node == node));
         return recorded
             .cloned()
@@ -117,7 +117,7 @@ fn session(
     }
 }
 
-/// So that no one agent can make the status too large to store.
+/// Truncates an agent's text, so that no one agent can make the status too large to store.
 fn bounded(text: &str) -> String {
     text[..text.floor_char_boundary(512)].into()
 }

@@ -38,7 +38,7 @@ fn refusal(cache: &Cache, placements: &Placements, key: &Key, name: &str) -> Opt
     let Some(claim) = cache.inventory.claims.get(&claim_key) else {
         return Some(eligibility::not_found(name));
     };
-    // One that is still being bound is no news.
+    // A claim that has no `Bound` condition yet is still being bound, which needs no warning.
     claim.condition(BOUND)?;
     let addresses = bind::addresses(cache, claim);
     eligibility::check(cache, claim, &addresses, Workload::Pod(&key.name, pod)).err().or_else(

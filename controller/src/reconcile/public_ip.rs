@@ -1,4 +1,4 @@
-//! Releases, reclaims and reports a PublicIP.
+//! Reconciles a PublicIP: protects it with a finalizer, reclaims it, and writes its status.
 
 use std::net::IpAddr;
 
@@ -21,16 +21,16 @@ pub fn decide(cache: &Cache, placements: &Placements, ip: IpAddr, now: Timestamp
     if reclaim::is_leaving(cache, ip, public_ip) {
         return reclaim::remove_finalizer(cache, ip, public_ip).into();
     }
-    let trouble = lost(cache, ip, public_ip).or_else(|| conflict(cache, ip, public_ip));
+    let problem = lost(cache, ip, public_ip).or_else(|| conflict(cache, ip, public_ip));
     let report = || {
-        let status = status(cache, placements, ip, public_ip, trouble.as_ref());
+        let status = status(cache, placements, ip, public_ip, problem.as_ref());
         let write = Write::status(Kind::PublicIP, meta, public_ip.status.as_ref(), &status)?;
         Some(write.recording(audit::changes(public_ip, &status)))
     };
     let write = Write::protect(Kind::PublicIP, meta)
         .or_else(|| reclaim::step(cache, ip, public_ip, now))
         .or_else(report);
-    Decision { write, warnings: trouble.map(|(_, cause)| cause).into_iter().collect(), hint: None }
+    Decision { write, warnings: problem.map(|(_, cause)| cause).into_iter().collect(), hint: None }
 }
 
 fn lost(cache: &Cache, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIPPhase, Cause)> {
@@ -57,7 +57,7 @@ fn conflict(cache: &Cache, ip: IpAddr, public_ip: &PublicIP) -> Option<(PublicIP
         .get(&ip)
         .filter(|key| !is_granted(key))
         .collect();
-    // kube-vip puts an address on a node's own link.
+    // kube-vip adds a served address to a node's link, which is then no conflict.
     let is_on_a_link = is_pinned
         && cache.inventory.claim_of(public_ip).is_some_and(|claim| !claim.attachments().is_empty());
     let message = if !services.is_empty() {
@@ -85,11 +85,11 @@ fn status(
     placements: &Placements,
     ip: IpAddr,
     public_ip: &PublicIP,
-    trouble: Option<&(PublicIPPhase, Cause)>,
+    problem: Option<&(PublicIPPhase, Cause)>,
 ) -> PublicIPStatus {
     let claim = public_ip.claim_key().unwrap_or_default();
     let is_bound = cache.inventory.claim_of(public_ip).is_some();
-    let (phase, message) = if let Some((phase, cause)) = trouble {
+    let (phase, message) = if let Some((phase, cause)) = problem {
         (*phase, Some(cause.message.clone()))
     } else if is_bound {
         let waits = format!("Its deletion waits until claim {claim} is deleted.");

@@ -35,7 +35,7 @@ fn serving(attachments: &Attachments) -> Cause {
     Cause::new(Reason::Serving, message)
 }
 
-/// The backend must report each Service's addresses.
+/// For another backend, a claim is Ready once the backend reports the addresses on each Service.
 pub fn by_backend(
     cache: &Cache,
     claim: &PublicIPClaim,

@@ -1,4 +1,5 @@
-//! Writes a Service's status, and makes its automatic claim.
+//! Reconciles a Service: creates its automatic claim, pins it for another backend, and writes its
+//! status.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
@@ -20,7 +21,7 @@ use crate::provisioning::{Pin, Step, pin};
 use crate::view::{Balancer, ServiceView};
 use crate::write::{Role, Write};
 
-/// The addresses that a Service of ours is given, or why it has none.
+/// The addresses that a Service gets from its claim, or why it gets none.
 type Grant = Result<Vec<IpAddr>, Cause>;
 
 pub fn decide(cache: &Cache, key: &Key, now: Timestamp) -> Decision {
@@ -58,7 +59,7 @@ pub fn decide(cache: &Cache, key: &Key, now: Timestamp) -> Decision {
     let fix = format!("Create a PublicIPClaim, and name it in the annotation {CLAIM_ANNOTATION}.");
     match auto_claim::class_for(cache, service) {
         Err(cause) => refuse(cause),
-        // The claim of an earlier Service of this name is on its way out.
+        // The automatic claim of an earlier Service of this name is about to be deleted.
         Ok(Some(_)) if claim.is_some_and(|claim| claim.auto_owner().is_some()) => leave(),
         Ok(Some(_)) if claim.is_some() => refuse(Cause::new(
             Reason::AutoClaimNameTaken,
@@ -99,7 +100,7 @@ fn with_claim(
     if let Some((class, addresses)) =
         cache.inventory.pinning_class(&attachments.addresses).zip(grant.as_ref().ok())
     {
-        // While the provisioner is away, the Service stays as it is. The claim says why.
+        // If the pin cannot be built, the Service is left as it is. The claim's status says why.
         let pin = pin::marks(cache, claim, class, addresses).ok();
         return pin.and_then(|pin| publish(service, Some(&grant), Some(&pin), now)).into();
     }
@@ -118,7 +119,8 @@ fn with_claim(
     Decision { write: publish(service, Some(&grant), None, now), warnings, hint: None }
 }
 
-/// Many charts write `0.0.0.0/0` alone, which leaves IPv6 closed.
+/// Warns of each family that the source ranges close. Many charts write `0.0.0.0/0` alone, which
+/// closes IPv6.
 fn closed_families(service: &ServiceView, addresses: &[IpAddr]) -> impl Iterator<Item = Cause> {
     let families = addresses.iter().map(|ip| IpFamily::of(*ip));
     families.filter(|family| service.source_ranges(*family).is_some_and(|r| r.is_empty())).map(
@@ -130,14 +132,15 @@ fn closed_families(service: &ServiceView, addresses: &[IpAddr]) -> impl Iterator
     )
 }
 
-/// With no `grant`, the Service is not ours, and only what we wrote earlier is taken back.
+/// Returns the next write to the Service's pin or status. If `grant` is `None`, Lodestone does not
+/// serve the Service, and only removes what it wrote earlier.
 fn publish(
     service: &ServiceView,
     grant: Option<&Grant>,
     pin: Option<&Pin>,
     now: Timestamp,
 ) -> Option<Write> {
-    // The pin keeps the old backend from giving it another address.
+    // During a switch the old pin stays, or the old backend would give the Service another address.
     if service.is_switching && pin.is_none() {
         return None;
     }
@@ -148,12 +151,13 @@ fn publish(
     let mode = service.ip_mode();
     let ingress: Vec<_> = match (grant, pin) {
         (Some(Ok(addresses)), None) => addresses.iter().map(|ip| ingress(ip, mode)).collect(),
-        // MetalLB keeps serving an address for as long as the status has it.
+        // The status is cleared with the pin, because MetalLB serves any address that is still in
+        // it.
         (_, None) if service.recorded_pin().is_some() => Vec::new(),
         _ => service.foreign_ingress().cloned().collect(),
     };
     let has = |ips| match list(ips) {
-        // `Service::foreign_ingress` reads the addresses back from this message.
+        // `ServiceView::foreign_ingress` reads the addresses back from this message.
         ips if service.datapath.is_delegated && pin.is_none() => {
             Cause::new(Reason::Delegated, format!("It has {ips}. The CNI serves its packets."))
         }

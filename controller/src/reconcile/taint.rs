@@ -1,7 +1,8 @@
-//! Keeps pods off a new node until its agent runs, since they would leave as the node.
+//! Taints a new node until its agent runs, because pods that start earlier would leave from the
+//! node's address.
 //!
-//! The taint cannot hold up its own removal: the controller tolerates it, and it goes only on a
-//! node whose agent does too.
+//! The taint cannot block its own removal. The controller tolerates it, and it is added only to a
+//! node whose agent pod tolerates it too.
 
 use kube::api::ObjectMeta;
 use serde_json::Value;
@@ -10,7 +11,8 @@ use crate::cache::Cache;
 use crate::fleet::{Fleet, Taints};
 use crate::write::Write;
 
-/// `is_between_agents`: the node's agent pod has only just gone, and another may replace it.
+/// Adds or removes the taint. `is_between_agents` means that the node's agent pod has only just
+/// gone, and a replacement may follow.
 pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, is_between_agents: bool) -> Option<Write> {
     let (nodes, is_connected) = (&fleet.new_nodes, fleet.is_connected(name));
     let taints = nodes.taints.get(name)?;
@@ -20,7 +22,8 @@ pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, is_between_agents: bool)
         let meta = ObjectMeta { name: Some(name.into()), resource_version, ..Default::default() };
         Write::taints(&meta, &Vec::from_iter(taints.others.iter().cloned().chain(ours)))
     };
-    // An admin's taint is there before the agent's pod is, so only the agent lifts it.
+    // A taint that the node registered with predates the agent's pod, so it is removed only when
+    // the agent connects.
     if is_connected && !taints.ours.is_empty() || !is_needed && taints.is_automatic() {
         Some(write(None))
     } else if is_needed && !is_connected && !cache.nodes.has_agent(name) && !taints.keeps_pods_off()

@@ -67,7 +67,7 @@ fn a_service_that_is_made_again_gets_an_automatic_claim_of_its_own() {
     cluster.create(Kind::Service, service("web", "", 80));
     cluster.store.delete(Kind::Service, &Key::new(TENANT, "web"));
     cluster.create(Kind::Service, service("web", "", 80));
-    // The garbage collector comes late.
+    // The garbage collector deletes the first Service's claim only after the second Service exists.
     cluster.delete(Kind::Claim, "auto-web");
     assert_eq!(cluster.outcome("auto-web"), "203.0.113.129");
 }

@@ -1,4 +1,4 @@
-//! Classes of other backends, with the provisioner's answers given by hand.
+//! Tests of classes that other backends serve. Each test supplies the provisioner's answers.
 
 use lodestone_api::{ALSO_IN_CLASS_ANNOTATION, CLAIM_ANNOTATION, SWITCHING_ANNOTATION};
 use lodestone_proto::provisioner::{PinRule, Reservation};
@@ -77,7 +77,7 @@ fn a_pin_replaces_other_ways_to_ask_and_goes_with_the_backends_report() {
     assert_eq!(service["metadata"]["annotations"], json!({CLAIM_ANNOTATION: "web", "pin": IP}));
     assert!(service["spec"]["loadBalancerIP"].is_null());
 
-    // The record on the Service is enough, with the provisioner away.
+    // The record in the Service's status is enough to remove the pin, even with no provisioner.
     cluster.replace_leader();
     cluster.patch(Kind::Service, "blue", annotated(json!({CLAIM_ANNOTATION: null})));
     let service = cluster.get(Kind::Service, "blue");

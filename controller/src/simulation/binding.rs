@@ -1,4 +1,4 @@
-//! The rules of binding that need the whole cluster, or much of it, to themselves.
+//! Tests of the binding rules that need a whole cluster to themselves.
 
 use lodestone_api::{CLAIM_QUOTA, DEFAULT_CLASS_ANNOTATION};
 use serde_json::{Value, json};
@@ -64,7 +64,7 @@ fn an_address_that_is_freed_again_at_once_goes_to_the_back() {
     let mut cluster = deleting(&["192.0.2.1-192.0.2.2"]);
     ["a", "b"].into_iter().for_each(|claim| _ = cluster.claim(claim));
     ["a", "b"].into_iter().for_each(|claim| cluster.delete(Kind::Claim, claim));
-    // Bound and released before the class has been looked at again.
+    // The address is bound and released again before the class is next reconciled.
     let claim_ref = json!({
         "namespace": "tenant",
         "name": "c",
@@ -184,7 +184,7 @@ fn an_automatic_claim_restored_with_a_stale_owner_keeps_its_address() {
     restored.create(Kind::PublicIP, object(Kind::PublicIP, &name(&address)));
     restored.create(Kind::Claim, object(Kind::Claim, "auto-web"));
     restored.create(Kind::Service, object(Kind::Service, "web"));
-    // The garbage collector does this, since the Service's UID has changed.
+    // The garbage collector deletes the claim, since the Service's UID has changed.
     restored.delete(Kind::Claim, "auto-web");
     assert_eq!(restored.outcome("auto-web"), address);
 }

@@ -1,4 +1,5 @@
-//! A store, one leader and its agents, brought to rest after each change.
+//! A simulated cluster: a store, one leader and its agents. It runs until it is idle after each
+//! change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -17,7 +18,7 @@ use crate::object::{Key, Kind};
 pub struct Cluster {
     pub store: Store,
     pub leader: Replica,
-    /// The agents that answer.
+    /// The agents that acknowledge each revision.
     pub answering: BTreeSet<String>,
     pub problems: BTreeMap<String, BTreeMap<IpAddr, String>>,
 }
@@ -25,7 +26,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(addresses: &[&str]) -> Self {
         let mut store = Store::default();
-        furnish(&mut store);
+        populate(&mut store);
         store.create(Kind::Class, default_class(addresses));
         let leader = Replica::start(&store, false);
         let mut cluster = Self { store, leader, answering: [].into(), problems: [].into() };
@@ -73,13 +74,14 @@ impl Cluster {
         self.connect(node);
     }
 
-    /// Until the agents that are away are overdue.
+    /// Advances the clock until the disconnected agents are overdue.
     pub fn outlast_reconnect_grace(&mut self) {
         self.leader.now.monotonic += RECONNECT_GRACE;
         self.settle();
     }
 
-    /// A new leader writes nothing and streams the same, before its agents connect and after.
+    /// Asserts that a new leader writes nothing and sends the same state, both before and after its
+    /// agents connect.
     pub fn assert_survives_a_new_leader(&mut self) {
         let state = |Self { store, leader, .. }: &Self| {
             (
@@ -96,7 +98,7 @@ impl Cluster {
         assert_eq!(state(self), before);
     }
 
-    /// No agent is connected to the new leader.
+    /// Starts a new leader, to which no agent is connected yet.
     pub fn replace_leader(&mut self) {
         self.leader = Replica::start(&self.store, false);
         self.answering.clear();
@@ -118,7 +120,7 @@ impl Cluster {
         self.settle();
     }
 
-    /// Names are unique across namespaces in these tests.
+    /// Finds an object by name alone. These tests do not reuse a name across namespaces.
     fn key(&self, kind: Kind, name: &str) -> Key {
         let found = self.store.all(kind).map(key_of).find(|key| key.name == name);
         found.unwrap_or_else(|| panic!("no {kind:?} {name}"))
@@ -128,7 +130,7 @@ impl Cluster {
         self.store.get(kind, &self.key(kind, name)).unwrap()
     }
 
-    /// Returns its first address, or why it has none.
+    /// Creates a claim, and returns its first address or the reason why it has none.
     pub fn claim_in(&mut self, namespace: &str, name: &str, spec: Value) -> String {
         self.create(Kind::Claim, object(namespace, name, spec));
         self.outcome(name)
@@ -152,7 +154,7 @@ impl Cluster {
         conditions.iter().find(|c| c["type"] == condition).unwrap()["reason"].as_str().unwrap()
     }
 
-    /// A Service on port 80 that names `claim`, with one ready pod.
+    /// Creates a Service on port 80 that names `claim`, with one ready pod.
     pub fn workload(&mut self, name: &str, claim: &str, pod_ip: &str, node: &str) {
         self.store.create(Kind::Pod, pod(TENANT, pod_ip, node));
         self.store.create(Kind::Slice, slice(name, &[(pod_ip, true)]));
@@ -176,12 +178,12 @@ impl Cluster {
         self.leader.pods.get(uid).map(|pod| &**pod)
     }
 
-    /// The pod must be listed. Empty means that it is blocked.
+    /// The addresses that a listed pod leaves as. If there are none, its packets are dropped.
     pub fn leaves_as(&self, pod: &str) -> String {
         self.listed_pod(pod).unwrap_or_else(|| panic!("{pod} is not listed")).leaves_as.join(" ")
     }
 
-    /// As `port pod`, with a `-` before those that take no new flows.
+    /// Lists the endpoints as `port address`, with a `-` before those that take no new flows.
     pub fn endpoints(&self, address: &str) -> Vec<String> {
         let ports = self.streamed(address).ports.iter();
         let all =

@@ -25,7 +25,7 @@ fn from_selector(slice: Value) -> Value {
     with(slice, json!({"metadata": {"labels": labels}}))
 }
 
-/// Held by node1, with its pod on node2.
+/// A cluster whose address is delegated to the CNI and held by node1, with its pod on node2.
 fn delegated() -> Cluster {
     let mut cluster = served();
     cluster.patch(Kind::Service, "web", with(datapath("cni"), selecting()));

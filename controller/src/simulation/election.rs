@@ -15,7 +15,7 @@ pub fn claimed() -> Cluster {
     cluster
 }
 
-/// Held by node1, with its pod on node2.
+/// A cluster whose address is held by node1, with its pod on node2.
 pub fn served() -> Cluster {
     let mut cluster = claimed();
     cluster.workload("web", "web", "10.1.0.1", "node2");

@@ -1,4 +1,4 @@
-//! Standbys, and what the controller makes of the nodes' takeovers.
+//! Tests of standbys, and of how the controller records the nodes' takeovers.
 
 use std::collections::BTreeMap;
 
@@ -54,7 +54,7 @@ fn a_takeover_is_recorded_and_the_node_that_returns_takes_nothing_back() {
     cluster.assert_survives_a_new_leader();
 
     cluster.connect("node1");
-    assert_eq!(standbys(&cluster), [&*second], "it has not reported a new life");
+    assert_eq!(standbys(&cluster), [&*second], "it has not reported a new incarnation");
     cluster.hear("node1", AgentEvent::Incarnation(2));
     assert_eq!((cluster.holder(IP), standbys(&cluster)), (&*first, vec![second, "node1".into()]));
     assert_eq!(
@@ -74,7 +74,7 @@ fn the_second_standby_takes_over_when_the_first_is_gone_too() {
 }
 
 #[test]
-fn a_holder_that_reports_a_new_life_has_been_succeeded() {
+fn a_holder_that_reports_a_new_incarnation_has_been_succeeded() {
     let mut cluster = served();
     let first = standbys(&cluster).remove(0);
     cluster.hear("node1", AgentEvent::Incarnation(2));

@@ -1,5 +1,6 @@
-//! Nodes that die and return, agents and leaders that come and go, and tenants that edit pods and
-//! identities, at random and with writes and reports late. The model knows the nodes' true lives.
+//! A randomised test of failover. Nodes die and return, agents and leaders come and go, tenants
+//! edit pods and identities, and writes and reports arrive late. The model knows each node's true
+//! incarnation, and checks the controller against it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,7 +16,7 @@ use super::cluster::Cluster;
 use super::model::for_each_seed;
 use super::objects::*;
 use super::replica::Replica;
-use crate::agents::classify::judge;
+use crate::agents::classify::verdict;
 use crate::fleet::{AgentEvent, RECONNECT_GRACE};
 use crate::object::{Key, Kind};
 use crate::view::IdentityView;
@@ -28,10 +29,10 @@ struct World {
     random: Rng,
     cluster: Cluster,
     incarnations: BTreeMap<&'static str, u64>,
-    /// What the leader streamed when the model last looked.
+    /// The addresses that the leader was streaming at the last check.
     seen: BTreeMap<IpAddr, Arc<Address>>,
-    /// Nodes whose agents were overdue, so that a write to replace them may be under way.
-    doubted: BTreeSet<&'static str>,
+    /// The nodes whose agents have been overdue, so that the controller may be replacing them.
+    overdue: BTreeSet<&'static str>,
     takeovers: usize,
 }
 
@@ -50,14 +51,14 @@ impl World {
             cluster,
             incarnations,
             seen,
-            doubted: [].into(),
+            overdue: [].into(),
             takeovers: 0,
         }
     }
 
     fn attracting<'a>(&self, address: &'a Address) -> Option<&'a str> {
         succession::holder(address.l2.as_ref()?, |node| {
-            self.incarnations.get(node).map_or(0, |life| *life)
+            self.incarnations.get(node).map_or(0, |incarnation| *incarnation)
         })
     }
 
@@ -65,7 +66,7 @@ impl World {
         self.cluster.leader.engine.hear(&node.into(), event);
     }
 
-    /// The agent connects if it is away, catches up, and says what it knows.
+    /// Connects the node's agent if needed, and has it acknowledge the latest revision.
     fn report(&mut self, node: &'static str) {
         let is_taken = |address: &Address| {
             self.attracting(address) == Some(node) && address.l2.iter().any(|l2| l2.holder != node)
@@ -93,7 +94,9 @@ impl World {
         let (is_alive, is_connected) =
             (!is_lost(incarnations[node]), cluster.answering.contains(node));
         match random.u8(..100) {
-            0..3 if incarnations.values().filter(|life| is_lost(**life)).count() < 2 => {
+            0..3 if incarnations.values().filter(|incarnation| is_lost(**incarnation)).count()
+                < 2 =>
+            {
                 _ = incarnations.insert(node, incarnations[node] | 1)
             }
             3..9 => self.revive(node),
@@ -107,7 +110,7 @@ impl World {
             }
             13 => {
                 cluster.leader.now.monotonic += RECONNECT_GRACE;
-                self.doubted
+                self.overdue
                     .extend(ALL_NODES.iter().filter(|node| !cluster.answering.contains(**node)));
             }
             14 => {
@@ -131,12 +134,12 @@ impl World {
             }
             28..55 if is_alive => self.report(node),
             _ if cluster.leader.step(store) => {}
-            _ => self.doubted.retain(|node| !cluster.answering.contains(*node)),
+            _ => self.overdue.retain(|node| !cluster.answering.contains(*node)),
         }
         self.check();
     }
 
-    /// Compares what is streamed now with what was.
+    /// Checks the change in the streamed addresses since the last check.
     fn check(&mut self) {
         let leader = &self.cluster.leader;
         for (ip, new) in &leader.streamed {
@@ -156,11 +159,12 @@ impl World {
                 let holders = [&was, &now].map(|l2| (&l2.holder, l2.holder_incarnation));
                 assert_eq!(holders[0], holders[1], "{ip} left a node that was never lost");
             }
-            // A standby that serves stays, if the controller could know of it.
+            // A standby that has taken over must keep the address, if it was listed with its
+            // present incarnation.
             let serving = self.attracting(old).unwrap();
             let is_fresh = |s: &&Standby| s.incarnation == self.incarnations[serving];
             if was.standbys.iter().filter(is_fresh).any(|s| s.node == serving)
-                && !self.doubted.contains(serving)
+                && !self.overdue.contains(serving)
             {
                 assert_eq!(
                     self.attracting(new),
@@ -210,7 +214,7 @@ fn an_address_moves_only_when_its_node_is_lost_and_every_pod_is_accounted_for() 
             store.typed(Kind::Identity).into_iter().map(IdentityView::new).collect();
         let with_identity = store.all(Kind::Pod).filter_map(|pod| {
             let (node, uid) = (pod["spec"]["nodeName"].as_str()?, pod["metadata"]["uid"].as_str()?);
-            (judge(pod, &identities, node, uid) == Verdict::HasIdentity).then_some(uid)
+            (verdict(pod, &identities, node, uid) == Verdict::HasIdentity).then_some(uid)
         });
         assert_eq!(
             with_identity.collect::<BTreeSet<_>>(),

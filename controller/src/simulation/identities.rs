@@ -8,7 +8,7 @@ use super::cluster::Cluster;
 use super::election::{IP, claimed, state};
 use super::objects::*;
 use super::replica::{CONFIGURED_NETWORK, OWN_NAMESPACE};
-use crate::agents::classify::judge;
+use crate::agents::classify::verdict;
 use crate::fleet::AgentEvent;
 use crate::object::Kind;
 use crate::view::{IdentityView, MIRROR_ANNOTATION};
@@ -233,6 +233,6 @@ fn a_pod_is_classified_only_for_its_own_node_and_uid() {
         (json!({"status": {"phase": "Failed"}}), Verdict::Gone),
     ] {
         let pod = with(new_pod("a", "node1", ""), json!({"metadata": {"uid": "uid"}}));
-        assert_eq!(judge(&with(pod, patch.clone()), &nat, "node1", "uid"), expected, "{patch}");
+        assert_eq!(verdict(&with(pod, patch.clone()), &nat, "node1", "uid"), expected, "{patch}");
     }
 }

@@ -1,5 +1,5 @@
-//! Runs the real engine against an in-memory store, where a test controls every interleaving.
-//! The same behaviour is shown on a real API server by the cluster scenarios.
+//! Runs the real engine against an in-memory store, where a test controls every interleaving. The
+//! cluster scenarios in `tests/` show the same behaviour on a real API server.
 
 mod attachment;
 mod backends;

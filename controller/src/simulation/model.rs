@@ -1,5 +1,6 @@
-//! Random operations, with crashes between any two writes and caches that lag. A ledger that
-//! knows only the store checks, after every step, that no address is lost, changed or doubled.
+//! A randomised test of binding, with crashes between any two writes and caches that lag. After
+//! every step, a ledger that sees only the store checks that no address is lost, changed or given
+//! twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,13 +22,14 @@ const RANGES: [&str; 2] = ["192.0.2.1-192.0.2.5", "2001:db8::1-2001:db8::3"];
 const STEPS: usize = 1500;
 const WATCHED: [Kind; 4] = [Kind::Claim, Kind::PublicIP, Kind::Class, Kind::Service];
 
-/// `MODEL_SEEDS=5000` searches further.
+/// The seeds to run. Set `MODEL_SEEDS=5000` for a longer search.
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("MODEL_SEEDS").map_or(40, |count| count.parse().unwrap())
 }
 
-/// A write on its way: its question is asked, it lands, and its reply is read, in separate steps.
-enum Flight {
+/// The stage of a write in flight. Checking its preconditions, applying it and reading its reply
+/// are separate steps, so that other steps can come between them.
+enum WriteStage {
     Decided,
     Permitted,
     Landed(Outcome),
@@ -35,7 +37,7 @@ enum Flight {
 
 struct Leader {
     replica: Replica,
-    flights: Vec<(Job, Flight)>,
+    writes: Vec<(Job, WriteStage)>,
 }
 
 #[derive(Default)]
@@ -92,12 +94,12 @@ struct World {
 impl World {
     fn new(seed: u64, leaders: usize) -> Self {
         let mut store = Store::default();
-        furnish(&mut store);
+        populate(&mut store);
         store.create(Kind::Class, default_class(&RANGES));
         let reserved = json!({"namespace": TENANT, "name": "c0"});
         let spec = json!({"spec": {"reclaimPolicy": "Retain"}});
         store.create(Kind::PublicIP, with(public_ip("192.0.2.9", reserved), spec));
-        let leader = |_| Leader { replica: Replica::start(&store, false), flights: vec![] };
+        let leader = |_| Leader { replica: Replica::start(&store, false), writes: vec![] };
         let leaders = (0..leaders).map(leader).collect();
         Self { random: Rng::with_seed(seed), store, leaders, ledger: Ledger::default() }
     }
@@ -116,7 +118,7 @@ impl World {
         self
     }
 
-    /// What tenants and admins do.
+    /// Makes one random change, as a tenant or an admin would.
     fn operate(&mut self) {
         let Self { random, store, ledger, .. } = self;
         let key =
@@ -168,44 +170,44 @@ impl World {
         };
     }
 
-    /// One small step of one leader.
+    /// Advances one random leader by one small step.
     fn advance(&mut self) {
         let Self { random, store, leaders, .. } = self;
         let chosen = random.usize(..leaders.len());
-        let Leader { replica, flights } = &mut leaders[chosen];
+        let Leader { replica, writes } = &mut leaders[chosen];
         replica.now.monotonic += Duration::from_millis(20);
         match random.u8(..100) {
             0 => {
-                flights.clear();
+                writes.clear();
                 *replica = Replica::start(store, false);
             }
             1 => replica.list(store, random.choice(WATCHED).unwrap()),
             2..20 => _ = replica.watch(store, random.choice(WATCHED).unwrap(), random.usize(1..12)),
-            20..45 => flights.extend(replica.next_job().map(|job| (job, Flight::Decided))),
-            _ if flights.is_empty() => {}
+            20..45 => writes.extend(replica.next_job().map(|job| (job, WriteStage::Decided))),
+            _ if writes.is_empty() => {}
             _ => {
-                let (job, flight) = flights.swap_remove(random.usize(..flights.len()));
+                let (job, stage) = writes.swap_remove(random.usize(..writes.len()));
                 let lost_reply = random.u8(..20) == 0;
-                let next = match flight {
-                    Flight::Decided if store.permits(&job.write) => Flight::Permitted,
-                    Flight::Decided => Flight::Landed(Outcome::Stale),
-                    Flight::Permitted => Flight::Landed(store.perform(&job.write)),
-                    Flight::Landed(_) if lost_reply => {
-                        Flight::Landed(Outcome::Failed("timeout".into()))
+                let next = match stage {
+                    WriteStage::Decided if store.permits(&job.write) => WriteStage::Permitted,
+                    WriteStage::Decided => WriteStage::Landed(Outcome::Stale),
+                    WriteStage::Permitted => WriteStage::Landed(store.perform(&job.write)),
+                    WriteStage::Landed(_) if lost_reply => {
+                        WriteStage::Landed(Outcome::Failed("timeout".into()))
                     }
-                    Flight::Landed(outcome) => {
+                    WriteStage::Landed(outcome) => {
                         return replica.engine.finish(job, outcome, replica.now);
                     }
                 };
-                flights.push((job, next));
+                writes.push((job, next));
             }
         }
     }
 
     /// Lets one leader finish the work, and checks that another would find nothing to do.
-    fn come_to_rest(&mut self) -> (Vec<PublicIPClaim>, Vec<PublicIP>) {
-        let Leader { mut replica, flights } = self.leaders.swap_remove(0);
-        for (job, _) in flights {
+    fn run_until_idle(&mut self) -> (Vec<PublicIPClaim>, Vec<PublicIP>) {
+        let Leader { mut replica, writes } = self.leaders.swap_remove(0);
+        for (job, _) in writes {
             replica.engine.finish(job, Outcome::Failed("timeout".into()), replica.now);
         }
         let rests = (0..10_000).any(|_| {
@@ -220,7 +222,7 @@ impl World {
             for (key, object) in rested.get(&kind).into_iter().flatten() {
                 let later = self.store.get(kind, key).unwrap_or(&Value::Null);
                 assert!(
-                    gist(later) == gist(object),
+                    normalized(later) == normalized(object),
                     "the leader missed a change:\n{object}\n{later}"
                 );
             }
@@ -229,8 +231,8 @@ impl World {
     }
 }
 
-/// A claim that is removed by force in the middle of binding looks like one that is yet to be
-/// restored, and its address is kept for it.
+/// Whether the claim is fully bound. Only such claims are removed by force, because one removed in
+/// the middle of binding looks like one that is yet to be restored, and its address is kept for it.
 fn is_settled(store: &Store, key: &Key) -> bool {
     let (claims, public_ips) =
         (store.typed::<PublicIPClaim>(Kind::Claim), store.typed(Kind::PublicIP));
@@ -240,15 +242,17 @@ fn is_settled(store: &Store, key: &Key) -> bool {
     })
 }
 
-/// A claim that waits for two reasons may give either.
-fn gist(object: &Value) -> Value {
+/// The object without its version and its conditions' reasons, since a claim that waits for two
+/// reasons may give either.
+fn normalized(object: &Value) -> Value {
     let conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     let conditions: Vec<_> = conditions.map(|condition| &condition["status"]).collect();
     let blur = json!({"metadata": {"resourceVersion": null}, "status": {"conditions": conditions}});
     with(object.clone(), blur)
 }
 
-/// Each run returns how many of the events under test it had.
+/// Runs `test` for every seed. Each run returns how many cases it checked, so that a model which
+/// exercises nothing fails.
 pub fn for_each_seed(test: impl Fn(u64) -> usize + std::panic::RefUnwindSafe) {
     let run =
         |seed| std::panic::catch_unwind(|| test(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
@@ -260,7 +264,7 @@ pub fn for_each_seed(test: impl Fn(u64) -> usize + std::panic::RefUnwindSafe) {
 fn crashes_and_stale_caches_lose_double_and_leak_nothing() {
     for_each_seed(|seed| {
         let mut world = World::new(seed, 1).run();
-        let (claims, public_ips) = world.come_to_rest();
+        let (claims, public_ips) = world.run_until_idle();
         let is_bound = |public_ip: &&PublicIP| public_ip.binding().is_some_and(|to| !to.reserved);
         for public_ip in public_ips.iter().filter(is_bound) {
             let held = claims.iter().any(|claim| claim.holds(public_ip));
@@ -271,18 +275,18 @@ fn crashes_and_stale_caches_lose_double_and_leak_nothing() {
     });
 }
 
-/// As if the Lease did nothing at all.
+/// Binding must stay safe even if leader election fails completely.
 #[test]
 fn three_leaders_at_once_lose_and_double_nothing() {
     for_each_seed(|seed| {
         let mut world = World::new(seed, 3).run().run();
-        let (claims, _) = world.come_to_rest();
+        let (claims, _) = world.run_until_idle();
         assert!(claims.iter().all(|claim| claim.phase() != ClaimPhase::Lost));
         world.ledger.grants
     });
 }
 
-/// Whose each address is, whether it is released, and what each claim is told.
+/// Describes each PublicIP's claim and release time, and each claim's addresses.
 fn holdings(store: &Store) -> BTreeSet<String> {
     let holding = |p: &Value| {
         let claim = &p["spec"]["claimRef"];
@@ -299,7 +303,7 @@ fn a_backup_restored_in_any_order_gives_everyone_the_same_addresses() {
         world.store.all(Kind::Service).map(key_of).collect::<Vec<_>>().iter().for_each(|key| {
             world.store.delete(Kind::Service, key);
         });
-        world.come_to_rest();
+        world.run_until_idle();
         let World { mut random, store: old, ledger, .. } = world;
         let kinds = [Kind::Class, Kind::Claim, Kind::PublicIP].into_iter();
         let mut backup: Vec<_> =
@@ -307,7 +311,7 @@ fn a_backup_restored_in_any_order_gives_everyone_the_same_addresses() {
         random.shuffle(&mut backup);
 
         let mut store = Store { version: old.version, ..Store::default() };
-        furnish(&mut store);
+        populate(&mut store);
         let mut leader = Replica::start(&store, true);
         for (kind, object) in backup {
             store.create(kind, with(object.clone(), json!({"status": null})));

@@ -1,4 +1,4 @@
-//! One tenant goes up to each limit and past it, and another notices nothing.
+//! Tests of tenant isolation: one tenant reaches and passes each limit, and another is unaffected.
 
 use std::net::Ipv6Addr;
 use std::time::Duration;
@@ -27,14 +27,15 @@ fn ranges(count: usize) -> Value {
     (0..count).map(|n| format!("10.{}.{}.0/25", n / 256, n % 256)).collect()
 }
 
-/// Each comes to 150 networks.
+/// Builds `count` ranges that each expand to 150 networks.
 fn wide_ranges(count: u16) -> Value {
     let ends =
         |n| [1, 0xfffe].map(|last| Ipv6Addr::new(0x2001, 0xdb8, n, last, last, last, last, last));
     (0..count).map(ends).map(|[first, last]| format!("{first}-{last}")).collect()
 }
 
-/// A claim and a Service of one name, with so many ports, source ranges and pods.
+/// Creates or updates a claim and a Service of one name, with the given numbers of ports, source
+/// ranges and pods.
 fn put(cluster: &mut Cluster, namespace: &str, name: &str, [count, sources, pods]: [usize; 3]) {
     let addresses: Vec<_> = (0..pods).map(|n| format!("10.9.0.{n}")).collect();
     let listed: Vec<_> = addresses.iter().map(|ip| (ip.as_str(), true)).collect();
@@ -57,7 +58,7 @@ fn put(cluster: &mut Cluster, namespace: &str, name: &str, [count, sources, pods
     cluster.settle();
 }
 
-/// The tenant has a Service that is larger than its reserve, and an identity with destinations.
+/// A cluster whose tenant has a Service larger than its reserve, and an identity with destinations.
 fn with_a_modest_tenant() -> Cluster {
     let mut cluster = Cluster::new(&["203.0.113.128/25"]);
     put(&mut cluster, TENANT, "web", [6, 30, 3]);
@@ -69,7 +70,7 @@ fn with_a_modest_tenant() -> Cluster {
     cluster
 }
 
-/// All that is written of the tenant, and all that agents are told.
+/// Everything that the controller writes or streams about the tenant, as text to compare.
 fn tenants_view(cluster: &Cluster) -> String {
     let kinds = [Kind::Claim, Kind::Service, Kind::Identity];
     let objects = kinds.into_iter().flat_map(|kind| cluster.store.all(kind));

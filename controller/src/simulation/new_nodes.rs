@@ -9,7 +9,7 @@ use super::objects::*;
 use super::replica::OWN_NAMESPACE;
 use crate::object::{Key, Kind};
 
-/// As its DaemonSet makes it, before it is bound.
+/// An agent's pod as its DaemonSet creates it, before it is scheduled.
 fn agent_pod(name: &str, node: &str) -> Value {
     let field = json!({"key": "metadata.name", "operator": "In", "values": [node]});
     let terms = json!({"nodeSelectorTerms": [{"matchFields": [field]}]});

@@ -52,7 +52,7 @@ pub fn pod(namespace: &str, ip: &str, node: &str) -> Value {
     )
 }
 
-/// Scheduled, with no address yet, and labelled `app: web`.
+/// A scheduled pod with the label `app: web` and no address yet.
 pub fn new_pod(name: &str, node: &str, claims: &str) -> Value {
     let labelled = json!({"metadata": {"labels": {"app": "web"}}});
     with(with(object(TENANT, name, json!({"nodeName": node})), labelled), naming(claims))
@@ -106,7 +106,7 @@ pub fn uplink(node: &str) -> NodeLink {
 }
 
 /// Adds the namespaces and the nodes, whose agents have reported before.
-pub fn furnish(store: &mut Store) {
+pub fn populate(store: &mut Store) {
     for namespace in [TENANT, RIVAL] {
         store.create(Kind::Namespace, object("", namespace, json!({})));
     }

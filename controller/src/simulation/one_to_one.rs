@@ -1,4 +1,4 @@
-//! Pods that name claims.
+//! Tests of one-to-one NAT, where a pod names a claim and has its whole address.
 
 use serde_json::{Value, json};
 

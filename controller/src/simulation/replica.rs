@@ -18,7 +18,7 @@ use crate::write::Outcome;
 
 pub const OWN_NAMESPACE: &str = "lodestone-system";
 pub const CONFIGURED_NETWORK: &str = "172.16.0.0/12";
-/// Longer than any retry.
+/// A timer further off than this counts as idle. It is longer than any retry's back-off.
 const QUIET: Duration = Duration::from_secs(60);
 
 pub struct Replica {
@@ -28,7 +28,7 @@ pub struct Replica {
     pub streamed: BTreeMap<IpAddr, Arc<Address>>,
     /// Every version of every address that has been sent.
     pub sent: Vec<Arc<Address>>,
-    /// By UID.
+    /// The listed pods, by UID.
     pub pods: BTreeMap<String, Arc<Pod>>,
     pub peers: BTreeMap<String, Arc<Peer>>,
     pub policies: BTreeMap<String, Arc<RoutePolicy>>,
@@ -122,7 +122,8 @@ impl Replica {
         self.engine.next_job(self.now)
     }
 
-    /// Makes one write, or moves the clock to the next timer. False if there is nothing to do.
+    /// Makes one write, or moves the clock to the next timer. Returns false if there is nothing to
+    /// do.
     pub fn step(&mut self, store: &mut Store) -> bool {
         Kind::WATCHED.into_iter().for_each(|kind| _ = self.watch(store, kind, usize::MAX));
         if let Some(job) = self.next_job() {

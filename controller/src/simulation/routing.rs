@@ -20,7 +20,7 @@ fn claimed() -> Cluster {
     cluster
 }
 
-/// Announced by every node, with its pod on node2.
+/// A cluster whose address is announced by every node, with its pod on node2.
 fn served() -> Cluster {
     let mut cluster = claimed();
     cluster.workload("web", "web", "10.1.0.1", "node2");
@@ -140,7 +140,7 @@ fn with_l2_too_the_holder_is_listed_first_and_keeps_the_address() {
     let holder = cluster.holder(IP).to_owned();
     let nodes = &cluster.get(Kind::PublicIP, &name(IP))["status"]["nodes"];
     assert_eq!((nodes[0].as_str(), nodes.as_array().map(Vec::len)), (Some(&*holder), Some(3)));
-    // A mistake in the edit that turns L2 off leaves it on.
+    // If the edit that turns L2 off has an error, L2 stays on.
     let parameters = json!({"l2": null, "bgp": {"communities": ["1"]}});
     cluster.patch(Kind::Class, "public", json!({"spec": {"parameters": parameters}}));
     assert_eq!((cluster.holder(IP), state(&cluster).0), (&*holder, "InvalidClass"));
@@ -151,19 +151,19 @@ fn each_mistake_in_a_peer_is_named_and_its_password_follows_its_secret() {
     let mut cluster = served();
     let good =
         json!({"peerAddress": "203.0.113.1", "sourceAddress": null, "passwordSecretName": null});
-    for (mistake, advice) in [
+    for (error, advice) in [
         (json!({"peerAddress": "203.0.113.1/24"}), "is not an address"),
         (json!({"peerAddress": "FE80::1"}), "set spec.interface"),
         (json!({"sourceAddress": "2001:db8::/64"}), "address family"),
         (json!({"passwordSecretName": "md5"}), "no Secret md5"),
     ] {
         cluster.patch(Kind::Peer, "tor", json!({"spec": good}));
-        cluster.patch(Kind::Peer, "tor", json!({"spec": mistake}));
+        cluster.patch(Kind::Peer, "tor", json!({"spec": error}));
         let (told, status) = peer(&cluster);
         let message = status["conditions"][0]["message"].as_str().unwrap();
         assert!(told.is_faulty && message.contains(advice), "{message}");
     }
-    // "one", and a Windows line end.
+    // The password is "one" and a Windows line break, in base64.
     let secret =
         with(object(OWN_NAMESPACE, "md5", json!({})), json!({"data": {"password": "b25lDQo="}}));
     cluster.create(Kind::Secret, secret);

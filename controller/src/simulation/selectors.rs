@@ -8,7 +8,7 @@ use super::election::claimed;
 use super::objects::*;
 use crate::object::Kind;
 
-/// Each as `key=a,b !key`. An empty one selects all.
+/// Lists the streamed selectors as `key=a,b !key`. An empty string selects all pods.
 fn streamed(cluster: &Cluster) -> Vec<String> {
     let requirement = |Requirement { key, values, negated }: &Requirement| {
         let text = format!("{}{key}={}", if *negated { "!" } else { "" }, values.join(","));

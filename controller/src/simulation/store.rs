@@ -1,4 +1,5 @@
-//! The rules of the API server that the controller relies on: versions, finalizers and watches.
+//! An in-memory API server with the rules that the controller relies on: versions, finalizers and
+//! watches.
 
 use std::collections::BTreeMap;
 
@@ -71,7 +72,7 @@ impl Store {
         self.patch(kind, key, &deleted)
     }
 
-    /// Whether a write's question to the API server lets it go ahead.
+    /// Whether the write's preconditions hold.
     pub fn permits(&self, write: &Write) -> bool {
         write.provided.iter().all(|absence| absence.holds(self.get(absence.kind, &absence.key)))
     }

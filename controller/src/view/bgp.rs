@@ -8,13 +8,12 @@ use lodestone_proto::agent as proto;
 
 use super::spec::{FirstError, LabelMatcher, one_network};
 
-/// Of one route. So many of either kind still leave an UPDATE room for routes.
+/// The most communities on one route. This many still leave room for routes in an UPDATE message.
 const MAX_COMMUNITIES: usize = 128;
 
-/// A class's `bgp` parameters.
 pub struct ClassBgp {
     pub peers: LabelMatcher,
-    /// With no name, nodes or peers.
+    /// The route policy without its name, nodes and peers, which `Speakers::policy` fills in.
     pub policy: proto::RoutePolicy,
 }
 
@@ -34,7 +33,8 @@ impl ClassBgp {
             policy.aggregates.extend(prefix.map(|prefix| proto::Aggregate { prefix, attributes }));
         }
         let peers = errors.selector("parameters.bgp.peerSelector", &bgp.peer_selector);
-        // With a community missing, routes could go further than was meant.
+        // Any error marks the policy faulty, because a missing community could spread routes
+        // further than the admin meant.
         policy.is_faulty = errors.0.is_some();
         class_errors.0 = class_errors.0.take().or(errors.0.take());
         Self { peers, policy }

@@ -1,4 +1,4 @@
-//! What claims and PublicIPs say of each other.
+//! Reads the binding between a claim and its PublicIPs from either side.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ pub trait ClaimExt {
     fn named(&self) -> impl Iterator<Item = IpAddr>;
     /// The addresses in `status.allocating`.
     fn chosen(&self) -> impl Iterator<Item = IpAddr>;
-    /// It has been told of `ip`, whether or not it has it now.
+    /// Whether the claim's status has reported `ip`, whether or not the claim still has it.
     fn had(&self, ip: IpAddr) -> bool;
     fn phase(&self) -> ClaimPhase;
     fn holds(&self, public_ip: &PublicIP) -> bool;
@@ -47,17 +47,18 @@ impl ClaimExt for PublicIPClaim {
 
 pub trait PublicIPExt {
     fn claim_key(&self) -> Option<Key>;
-    /// Its `claimRef`, if that records a binding and no release.
+    /// The `claimRef`, if it records a binding that has not been released.
     fn binding(&self) -> Option<&ClaimRef>;
-    /// What `status.binding` becomes once the controller sees the claim of `binding`.
+    /// The value for `status.binding`: the UIDs of this object and of its claim.
     fn binding_mark(&self) -> Option<String>;
-    /// False for a binding that was restored from a backup, since the UIDs have changed.
+    /// Whether a controller has seen this very binding. It is false after a restore from a backup,
+    /// since the UIDs have changed.
     fn was_seen_bound(&self) -> bool;
     fn is_released(&self) -> bool;
-    /// Any claim of its class may have it.
+    /// Whether any claim of its class may have the address.
     fn is_available(&self) -> bool;
     fn port_blocks(&self) -> Option<&PortBlocks>;
-    /// The class of the other backend, during a switch.
+    /// The class of the other backend that also serves the address during a switch.
     fn also_in_class(&self) -> Option<&str>;
 }
 

@@ -13,14 +13,15 @@ use crate::object::Key;
 pub struct IdentityView {
     pub object: EgressIdentity,
     pub selector: LabelMatcher,
-    /// An encoded `Pod` that has only the two lists, and that all its pods share. A mistake widens
-    /// them, so that no pod leaves as its node over a typo.
+    /// An encoded `proto::Pod` with only the included and excluded destinations, which all the
+    /// identity's pods share. An error in either list widens the identity, so that a typo never
+    /// lets a pod leave from its node's address.
     destinations: Bytes,
-    /// How many networks those have.
+    /// How many networks the two lists have together.
     pub networks: usize,
     /// Older identities have used up the namespace's share of destinations.
     pub is_past_share: bool,
-    /// The first mistake in the spec.
+    /// The first error in the spec.
     pub error: Option<String>,
 }
 
@@ -45,12 +46,13 @@ impl IdentityView {
         Self { selector, destinations, networks, is_past_share: false, error: errors.0, object }
     }
 
-    /// Empty if there are too many, so that the identity applies everywhere.
+    /// The encoded destinations. They are empty if there are too many, so that the identity applies
+    /// everywhere.
     pub fn destinations(&self) -> Bytes {
         if self.excess().is_some() { Bytes::new() } else { self.destinations.clone() }
     }
 
-    /// Which limit its destinations are past.
+    /// Describes the limit that the destinations exceed, if any.
     pub fn excess(&self) -> Option<String> {
         if self.networks > DESTINATIONS_OF_AN_IDENTITY {
             Some(format!("the {DESTINATIONS_OF_AN_IDENTITY} networks that one identity may have"))

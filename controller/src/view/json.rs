@@ -1,4 +1,5 @@
-//! Reads single fields of objects that are kept as JSON. A missing or mistyped field reads as empty.
+//! Reads single fields of objects that are kept as JSON. A missing or mistyped field reads as
+//! empty.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::json::{Labels, ip, items, labels, text};
 
 pub const MAX_CLAIMS_OF_A_POD: usize = 64;
-/// On the API server's copy of a static pod. The value is the UID that its node knows it by.
+/// Marks the API server's copy of a static pod. The value is the UID that its node knows the pod
+/// by.
 pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 const VM_UID_LABEL: &str = "kubevirt.io/created-by";
@@ -20,22 +21,23 @@ const VM_ARRIVED_ANNOTATION: &str = "kubevirt.io/migration-target-start-timestam
 #[derive(PartialEq)]
 pub struct PodView {
     pub uid: String,
-    /// Empty until it is scheduled.
+    /// The pod's node, which is empty until it is scheduled.
     pub node: String,
     pub addresses: Vec<IpAddr>,
     pub labels: Labels,
-    /// The claims that it names, in order.
+    /// The claims that the pod names, in order.
     pub claims: Vec<String>,
     pub created: Option<Timestamp>,
     pub terminating: bool,
     pub host_network: bool,
     pub is_static: bool,
-    /// KubeVirt's mark on the target of a live migration, from when the guest runs there.
+    /// When a live migration brought the VM to this pod, from KubeVirt's annotation.
     pub vm_arrived: Option<String>,
 }
 
 impl PodView {
-    /// `None` for a finished pod. It still lists its addresses, which another may have by now.
+    /// Returns `None` for a finished pod, because it still lists addresses that another pod may
+    /// have by now.
     pub fn read(pod: &Value) -> Option<Self> {
         let (meta, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
         let annotation = |name: &str| meta["annotations"][name].as_str();
@@ -65,12 +67,12 @@ impl PodView {
         self.is_scheduled() && !self.host_network && !self.is_static
     }
 
-    /// The KubeVirt VM that it is a launcher of.
+    /// The UID of the KubeVirt VM that this pod is a launcher for.
     pub fn vm(&self) -> Option<&String> {
         self.labels.get(VM_UID_LABEL)
     }
 
-    /// Its VM runs in it, or did until it migrated on.
+    /// Whether the VM runs in this pod, or did until it migrated away.
     pub fn has_run_its_vm(&self) -> bool {
         self.vm_arrived.is_some() || self.labels.get(VM_NODE_LABEL) == Some(&self.node)
     }

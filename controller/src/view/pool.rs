@@ -1,4 +1,4 @@
-//! What a class's spec comes to, beside the other classes and the nodes.
+//! A class's parsed spec, and the addresses that it may hand out.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,18 +10,18 @@ use super::spec::{FirstError, LabelMatcher};
 use crate::collections::AddressSet;
 
 pub struct Pool {
-    /// `addresses` less `exclude`.
+    /// The class's `addresses` without its `exclude`.
     pub ranges: AddressSet,
-    /// `ranges`, less those of older classes and what the network and the cluster use.
+    /// The part of `ranges` that belongs neither to an older class nor to the cluster itself.
     pub usable: AddressSet,
     /// The older classes that have part of `ranges`.
     pub overlaps: Vec<String>,
-    /// The first mistake in the spec.
+    /// The first error in the spec.
     pub error: Option<String>,
     pub namespaces: LabelMatcher,
     pub auto_claim_namespaces: LabelMatcher,
     pub nodes: LabelMatcher,
-    /// What hand-written endpoints may be, outside the cluster.
+    /// The addresses outside the cluster that hand-written EndpointSlices may name.
     pub external_endpoints: AddressSet,
     pub gateways: Vec<IpAddr>,
     pub bgp: Option<ClassBgp>,

@@ -5,7 +5,8 @@ use serde_json::Value;
 
 use super::json::items;
 
-/// The hard limit of a ResourceQuota on claims. Scoped quotas count only pods and volumes.
+/// The hard limit of a ResourceQuota on claims. A quota with scopes has none, because scopes apply
+/// only to pods and volumes.
 pub fn claim_quota(quota: &Value) -> Option<usize> {
     if items(&quota["spec"]["scopes"]).next().is_some()
         || quota["spec"]["scopeSelector"].is_object()

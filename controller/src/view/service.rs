@@ -21,35 +21,35 @@ use crate::object::{Key, MetaExt};
 
 /// The `ipMode` that tells kube-proxy and the CNI to leave an address alone.
 const PROXY: &str = "Proxy";
-/// The `ipMode` that tells them to serve it.
+/// The `ipMode` that tells kube-proxy and the CNI to serve an address.
 const VIP: &str = "VIP";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 pub struct ServiceView {
-    /// Without labels and annotations.
+    /// The metadata, without labels and annotations.
     pub metadata: ObjectMeta,
     pub balancer: Balancer,
     /// The value of the claim annotation.
     pub named_claim: Option<String>,
     pub datapath: Datapath,
     pub has_selector: bool,
-    /// `publishNotReadyAddresses`.
+    /// The value of `publishNotReadyAddresses`.
     pub publishes_unready: bool,
     pub families: Vec<IpFamily>,
     /// The ports, with their names.
     pub ports: BTreeMap<Port, String>,
     /// The timeout of `sessionAffinity: ClientIP`, or 0.
     pub affinity_seconds: u32,
-    /// The only clients that may call, if it names any.
+    /// The only clients that may connect, or `None` if the Service does not restrict them.
     source_ranges: Option<Vec<IpNet>>,
-    /// `externalTrafficPolicy: Local`.
+    /// Whether `externalTrafficPolicy` is `Local`.
     pub local: bool,
     pub external_ips: Vec<IpAddr>,
     pub ingress: Vec<LoadBalancerIngress>,
     pub conditions: Vec<Condition>,
     pub is_switching: bool,
     pub has_load_balancer_ip: bool,
-    /// All its annotations and labels, but only while it has a record of a pin.
+    /// All the Service's annotations and labels. They are kept only while its status records a pin.
     pub marks: Marks,
 }
 
@@ -81,7 +81,7 @@ impl Mark {
     }
 }
 
-/// Whose load balancer a Service asks for.
+/// Which load balancer a Service asks for, by its type and its `loadBalancerClass`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Balancer {
     None,
@@ -151,7 +151,7 @@ impl ServiceView {
         self.metadata.name.as_deref().unwrap_or_default()
     }
 
-    /// The clients of `family` that may call. `None` means all.
+    /// The clients of `family` that may connect. `None` means all.
     pub fn source_ranges(&self, family: IpFamily) -> Option<Vec<IpNet>> {
         let all = self.source_ranges.as_ref()?.iter().copied();
         let ranges: Vec<_> = all.filter(|range| IpFamily::of(range.addr()) == family).collect();
@@ -162,11 +162,11 @@ impl ServiceView {
         self.source_ranges.as_ref().is_some_and(|all| all.len() > SOURCE_RANGES_OF_A_SERVICE)
     }
 
-    /// The claim that it names or, for a bare Service, the one that `autoClaim` would make.
+    /// The claim that the Service names or, if it names none, the one that `autoClaim` would make.
     pub fn claim(&self) -> Option<Key> {
         let wanted = match self.balancer {
             Balancer::Ours | Balancer::Any => true,
-            // It may be the class of the claim's backend.
+            // The other `loadBalancerClass` may be that of the claim's backend.
             Balancer::Other => self.named_claim.is_some(),
             Balancer::None => false,
         };
@@ -180,8 +180,8 @@ impl ServiceView {
         self.conditions.iter().any(|c| c.type_ == type_ && c.status == "True")
     }
 
-    /// What the controller has written to pin it, or is about to. The record is in the status,
-    /// where a tenant cannot drop it to keep an address.
+    /// The annotations and labels that the controller has written to pin the Service, or is about
+    /// to write. The record is in the status, where a tenant cannot remove it to keep an address.
     pub fn recorded_pin(&self) -> Option<impl Iterator<Item = Mark>> {
         let record = self.conditions.iter().find(|c| c.type_ == SERVICE_PINNED)?;
         Some(record.message.split(", ").filter_map(Mark::parse))
@@ -191,15 +191,16 @@ impl ServiceView {
         if self.datapath.is_delegated { VIP } else { PROXY }
     }
 
-    /// Its status tells the CNI to serve `ip`.
+    /// Whether the Service's status tells the CNI to serve `ip`.
     pub fn offers_to_cni(&self, ip: IpAddr) -> bool {
         let is_it = |entry: &&LoadBalancerIngress| entry.ip.iter().any(|own| own.parse() == Ok(ip));
         self.ingress.iter().filter(is_it).any(|entry| entry.ip_mode.as_deref() != Some(PROXY))
     }
 
-    /// The entries of `status.loadBalancer` that something else wrote. Ours are always written
-    /// together with our condition, and never beside a pin. Other balancers write the mode `VIP`
-    /// too, so such an entry is ours only if the condition's message has its address.
+    /// The entries of `status.loadBalancer` that something else wrote. Lodestone always writes its
+    /// entries together with its condition, and never beside a pin. Other load balancers write the
+    /// mode `VIP` too, so such an entry is Lodestone's only if the condition's message has its
+    /// address.
     pub fn foreign_ingress(&self) -> impl Iterator<Item = &LoadBalancerIngress> {
         let attached = self.is(SERVICE_ATTACHED) && self.recorded_pin().is_none();
         let record = self
@@ -215,7 +216,7 @@ impl ServiceView {
         self.ingress.iter().filter(move |entry| !attached || !is_ours(entry))
     }
 
-    /// The addresses that it has from anyone but us.
+    /// The addresses that the Service has from anything other than Lodestone.
     pub fn foreign_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let ingress = self.foreign_ingress().filter_map(|entry| entry.ip.as_ref()?.parse().ok());
         ingress.chain(self.external_ips.iter().copied())
@@ -242,7 +243,8 @@ fn affinity_seconds(spec: &v1::ServiceSpec) -> u32 {
     timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS)
 }
 
-/// The field wins over the annotation. A range that cannot be read admits no one.
+/// Reads the source ranges from the spec, or from the annotation if the spec has none. A range that
+/// cannot be parsed admits no client.
 fn source_ranges(meta: &ObjectMeta, spec: &v1::ServiceSpec) -> Option<Vec<IpNet>> {
     let field = spec.load_balancer_source_ranges.iter().flatten();
     let mut field = field.flat_map(|entry| parse_networks(entry)).peekable();

@@ -11,7 +11,7 @@ use super::json::{ip, items, text};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     Unready,
-    /// Terminating but still serving, so only if no other is ready.
+    /// The endpoint is terminating but still serving, so it is used only if no other is ready.
     LastResort,
     Ready,
 }
@@ -19,13 +19,14 @@ pub enum Health {
 #[derive(PartialEq)]
 pub struct SliceView {
     pub service: String,
-    /// By its label, Kubernetes wrote it from the Service's selector. Labels can be forged.
+    /// The slice's label says that Kubernetes wrote it from the Service's selector. A tenant can
+    /// forge that label.
     pub from_selector: bool,
     /// Target ports by the name of the Service's port.
     pub ports: BTreeMap<String, u16>,
     pub endpoints: Vec<(IpAddr, Health)>,
-    /// An address that `endpoints` lacks, because it is not an endpoint's first or cannot be
-    /// parsed. A CNI may use it all the same.
+    /// An address that is left out of `endpoints`, because it is not an endpoint's first or cannot
+    /// be parsed. A CNI may still send traffic to it.
     pub unread_address: Option<String>,
 }
 
@@ -50,7 +51,7 @@ impl SliceView {
             Some((ip(&endpoint["addresses"][0])?, health))
         };
         let all = items(&slice["endpoints"]).flat_map(|one| items(&one["addresses"]).enumerate());
-        let mut unread = all.filter(|(place, address)| *place > 0 || ip(address).is_none());
+        let mut unread = all.filter(|(position, address)| *position > 0 || ip(address).is_none());
         Some(Self {
             unread_address: unread.next().map(|(_, address)| text(address)),
             service: labels["kubernetes.io/service-name"].as_str()?.into(),
@@ -61,7 +62,8 @@ impl SliceView {
         })
     }
 
-    /// Cilium lists this endpoint for a Service that its proxy serves, and sends nothing to it.
+    /// Whether `ip` is the dummy endpoint that Cilium lists for a Service that its proxy serves.
+    /// Nothing is sent to it.
     pub fn is_placeholder(&self, ip: IpAddr) -> bool {
         ip == Ipv4Addr::new(192, 192, 192, 192) && self.ports.values().all(|port| *port == 9999)
     }

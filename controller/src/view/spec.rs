@@ -18,7 +18,7 @@ impl LabelMatcher {
         self.0.is_some()
     }
 
-    /// A selector that could not be read has none.
+    /// The selector's expressions. A selector that could not be parsed has none.
     pub fn expressions(&self) -> impl Iterator<Item = Expression> {
         self.0.clone().into_iter().flatten()
     }
@@ -28,7 +28,7 @@ impl LabelMatcher {
     }
 }
 
-/// Reads fields, and keeps the first error.
+/// Collects the first error while the fields of a spec are parsed.
 #[derive(Default)]
 pub struct FirstError(pub Option<String>);
 
@@ -49,7 +49,7 @@ impl FirstError {
     }
 }
 
-/// One CIDR or address.
+/// Parses exactly one CIDR or address.
 pub fn one_network(text: &str) -> Result<IpNet, String> {
     let ranges: Result<Vec<_>, _> = parse_ranges(text).collect();
     let ranges = ranges.map_err(|error| error.to_string())?;

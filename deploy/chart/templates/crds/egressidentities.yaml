@@ -40,22 +40,23 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "Makes a group of pods leave the cluster as a claim's addresses. A pod has one identity: a claim that it names itself, or else the oldest EgressIdentity that selects it, and of those of one age the first by name."
+        description: >-
+          Makes a claim's addresses the source of the outbound traffic of a group of
+          pods. A pod that names a claim itself uses that one. Otherwise it uses the oldest
+          EgressIdentity that selects it, and the name breaks a tie.
         properties:
           spec:
-            description: Which pods leave as which claim's addresses.
+            description: Which pods use which claim's addresses as the source of their outbound traffic.
             properties:
               claimName:
                 description: >-
-                  A claim in the same namespace. While it has no address of a family, the pods'
-                  packets of that family to the outside are dropped.
+                  The name of a claim in the same namespace. While the claim has no address of an
+                  IP family, the pods' packets of that family to the outside are dropped.
                 maxLength: 253
                 minLength: 1
                 type: string
               destinations:
-                description: >-
-                  CIDRs, ranges (`192.0.2.10-192.0.2.20`) and single addresses. Traffic to others
-                  is left to the CNI. Empty means all but the cluster's pods, Services and nodes.
+                description: "The destinations that the identity applies to: CIDRs, ranges (`192.0.2.10-192.0.2.20`) and single addresses. Other traffic is left to the CNI. If it is empty, the identity applies to everything but the cluster's pods, Services and nodes."
                 items:
                   maxLength: 1024
                   type: string
@@ -63,8 +64,8 @@ spec:
                 type: array
               excludedDestinations:
                 description: >-
-                  Destinations that are left to the CNI, in the same forms. They win over
-                  `destinations`.
+                  Destinations whose traffic is left to the CNI, written like `destinations`.
+                  They take precedence over `destinations`.
                 items:
                   maxLength: 1024
                   type: string
@@ -73,16 +74,16 @@ spec:
               mode:
                 default: Pods
                 description: >-
-                  With `Gateway`, all that the pods forward for a private network leaves as the
-                  address too.
+                  With `Pods`, only the pods' own traffic uses the address. With `Gateway`, so
+                  does the traffic that they forward for a private network.
                 enum:
                 - Pods
                 - Gateway
                 type: string
               podSelector:
                 description: >-
-                  The pods, in the same namespace. `{}` selects all. Pods with `hostNetwork` are
-                  left out.
+                  Selects pods in the same namespace. Write `{}` to select all. Pods with
+                  `hostNetwork` are left out.
                 properties:
                   matchExpressions:
                     description: >-
@@ -138,12 +139,12 @@ spec:
             nullable: true
             properties:
               addresses:
-                description: The addresses that the pods leave as.
+                description: The source addresses of the pods' outbound traffic.
                 items:
                   type: string
                 type: array
               conditions:
-                description: "`Attached`: it has its claim. `Ready`: a packet sent now leaves as the address. `Overlapping`: some selected pods do not have this identity. `PortsAvailable`: a busy node can get more source ports."
+                description: "`Attached` is true when the identity has its claim, and `Ready` when a packet sent now leaves from the address. `Overlapping` is true when some selected pods do not have this identity. `PortsAvailable` is true while a busy node can get more source ports."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -191,13 +192,13 @@ spec:
                   type: object
                 type: array
               overriddenBy:
-                description: The EgressIdentities that have some of the selected pods instead.
+                description: The older EgressIdentities that some of the selected pods have instead.
                 items:
                   type: string
                 type: array
               pods:
                 default: 0
-                description: How many of those have this identity.
+                description: How many of the selected pods have this identity.
                 format: uint32
                 minimum: 0.0
                 type: integer

@@ -49,9 +49,9 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A tenant's hold on a public address, like a PersistentVolumeClaim. A Service or
-          a pod names it in the annotation `network.cozystack.io/public-ip-claim`, and an
-          EgressIdentity in `spec.claimName`.
+          A tenant's request for a public address, like a PersistentVolumeClaim. A
+          Service or a pod names it in the annotation `network.cozystack.io/public-ip-claim`, and
+          an EgressIdentity in `spec.claimName`.
         properties:
           spec:
             default:
@@ -61,9 +61,9 @@ spec:
             properties:
               activeTarget:
                 description: >-
-                  Of the workloads that name this claim, the one that has it. Changing it cuts
-                  over at once, or to a Service as soon as that has a ready endpoint. Between
-                  Services, connections drain.
+                  Chooses which workload has the claim when several name it. A change takes
+                  effect at once, or for a Service as soon as it has a ready endpoint. When the claim
+                  moves between Services, open connections drain.
                 nullable: true
                 properties:
                   kind:
@@ -75,7 +75,7 @@ spec:
                     - EgressIdentity
                     type: string
                   name:
-                    description: Its name, in the claim's namespace.
+                    description: The workload's name, in the claim's namespace.
                     maxLength: 253
                     minLength: 1
                     type: string
@@ -84,15 +84,18 @@ spec:
                 type: object
               className:
                 description: >-
-                  The class to claim from. Absent means the default class; it is filled in on
-                  binding, and follows if an admin switches the addresses to another class.
+                  The class to take addresses from. If it is absent, the default class is used
+                  and its name is filled in on binding. It is updated if an admin switches the
+                  addresses to another class.
                 maxLength: 253
                 minLength: 1
                 nullable: true
                 type: string
               family:
                 default: IPv4
-                description: "`Dual` binds one address of each family, or neither. A claim can be widened to `Dual` later, and keeps the address that it has."
+                description: >-
+                  The IP family of the address. `Dual` binds one address of each family, or
+                  neither. You can change a claim to `Dual` later, and it keeps the address that it has.
                 enum:
                 - IPv4
                 - IPv6
@@ -100,8 +103,9 @@ spec:
                 type: string
               publicIPNames:
                 description: >-
-                  The PublicIPs wanted, at most one of each family. The claim waits for any that
-                  does not exist. It is filled in on binding, and a name cannot be taken out again.
+                  The names of particular PublicIPs to bind, at most one of each family. The
+                  claim waits for any that does not exist. The controller fills this in on binding, and
+                  a name cannot be removed afterwards.
                 items:
                   maxLength: 45
                   pattern: ^pip-[0-9a-f-]+$
@@ -110,7 +114,7 @@ spec:
                 type: array
               sharing:
                 default: Exclusive
-                description: "`Shared` lets several Services have the claim at once, on disjoint ports, and one EgressIdentity, which needs the ports from 16384 up. A pod never shares it."
+                description: "`Shared` lets several Services use the claim at once on different ports, together with one EgressIdentity, which needs the ports from 16384 up. A pod never shares a claim."
                 enum:
                 - Exclusive
                 - Shared
@@ -124,7 +128,7 @@ spec:
             - message: publicIPNames takes one PublicIP for each family that spec.family asks for
               rule: "!has(self.publicIPNames) || ['IPv4', 'IPv6'].all(f, self.publicIPNames.filter(n, n.matches('^pip(-[0-9]+){4}$') == (f == 'IPv4')).size() <= (self.family in [f, 'Dual'] ? 1 : 0))"
           status:
-            description: What the claim has, and whether it is served.
+            description: The claim's addresses, and whether they are served.
             nullable: true
             properties:
               allocating:
@@ -144,10 +148,10 @@ spec:
                       - EgressIdentity
                       type: string
                     name:
-                      description: Its name, in the claim's namespace.
+                      description: The workload's name, in the claim's namespace.
                       type: string
                     ports:
-                      description: The ports that it has, such as `TCP/443`.
+                      description: The ports that the workload has, such as `TCP/443`.
                       items:
                         type: string
                       type: array
@@ -157,7 +161,7 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: "`Bound`, `Attached` and `Ready`. `Ready` means that a packet sent now is served."
+                description: "`Bound` is true when the claim has all its addresses, `Attached` when a workload has the claim, and `Ready` when a packet sent now is served."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -205,13 +209,13 @@ spec:
                   type: object
                 type: array
               nodes:
-                description: The nodes that attract its addresses.
+                description: The nodes that receive the addresses' traffic from the network.
                 items:
                   type: string
                 type: array
               phase:
                 default: Pending
-                description: "`Lost` means that a PublicIP was taken from the claim by force, or is gone at its provider. It is not given another."
+                description: "`Pending` until the claim has its addresses, and then `Bound`. `Lost` means that a PublicIP was taken from the claim by force, or that its provider no longer has it. The claim is not given another."
                 enum:
                 - Pending
                 - Bound
@@ -225,7 +229,7 @@ spec:
                       description: The address.
                       type: string
                     family:
-                      description: Its family.
+                      description: The address's IP family.
                       enum:
                       - IPv4
                       - IPv6
@@ -241,8 +245,8 @@ spec:
                 type: array
               switchedTo:
                 description: >-
-                  The class that an admin has switched its addresses to, until `spec.className`
-                  follows.
+                  The class that an admin has switched the claim's addresses to. It is cleared
+                  once `spec.className` has been updated.
                 maxLength: 253
                 nullable: true
                 type: string

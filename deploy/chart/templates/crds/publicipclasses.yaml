@@ -53,13 +53,13 @@ spec:
             description: Where the addresses come from, and who may have them.
             properties:
               autoClaim:
-                description: "Gives a claim to each `type: LoadBalancer` Service that names none. Absent means off."
+                description: "If set, each `type: LoadBalancer` Service that names no claim gets one from this class."
                 nullable: true
                 properties:
                   namespaceSelector:
                     description: >-
-                      The namespaces that get automatic claims. Absent means all that may claim from
-                      the class.
+                      Selects the namespaces that get automatic claims. If it is absent, all that may
+                      claim from the class do.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -104,7 +104,7 @@ spec:
                     type: object
                 type: object
               namespaceSelector:
-                description: The namespaces that may claim from this class. Absent means all.
+                description: Selects the namespaces that may claim from this class. If it is absent, all may.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -152,39 +152,39 @@ spec:
                 description: The provisioner's settings.
                 properties:
                   addresses:
-                    description: >-
-                      CIDRs (`203.0.113.128/25`), ranges (`192.0.2.10-192.0.2.20`) and single
-                      addresses, in either family. Removing one does not affect the PublicIPs that exist.
+                    description: "The addresses to hand out: CIDRs (`203.0.113.128/25`), ranges (`192.0.2.10-192.0.2.20`) and single addresses, in either family. Removing an entry does not affect PublicIPs that already exist."
                     items:
                       type: string
                     maxItems: 1024
                     type: array
                   bgp:
-                    description: Announces the addresses to PublicIPPeers. `{}` takes the defaults.
+                    description: >-
+                      If set, the addresses are announced to PublicIPPeers over BGP. Write `{}` for
+                      the defaults.
                     nullable: true
                     properties:
                       aggregates:
-                        description: Wider routes. A node announces one along with any host route within it.
+                        description: >-
+                          Wider routes to announce as well. A node announces an aggregate while it
+                          announces any address within it.
                         items:
                           properties:
                             communities:
-                              description: >-
-                                Standard ones (`64500:100`), large ones (`64500:1:2`), `no-export`,
-                                `no-advertise`, `no-export-subconfed`, `no-peer`, `blackhole` and `graceful-shutdown`.
+                              description: "The BGP communities of the route: standard ones (`64500:100`), large ones (`64500:1:2`), or the names `no-export`, `no-advertise`, `no-export-subconfed`, `no-peer`, `blackhole` and `graceful-shutdown`."
                               items:
                                 maxLength: 256
                                 type: string
                               maxItems: 64
                               type: array
                             localPref:
-                              description: The local preference, for iBGP peers. Absent means 100.
+                              description: The local preference, which only iBGP peers get. The default is 100.
                               format: int64
                               maximum: 4294967295.0
                               minimum: 0.0
                               nullable: true
                               type: integer
                             prefix:
-                              description: A CIDR.
+                              description: The route's prefix, as a CIDR.
                               maxLength: 64
                               type: string
                           required:
@@ -193,9 +193,7 @@ spec:
                         maxItems: 64
                         type: array
                       communities:
-                        description: >-
-                          Standard ones (`64500:100`), large ones (`64500:1:2`), `no-export`,
-                          `no-advertise`, `no-export-subconfed`, `no-peer`, `blackhole` and `graceful-shutdown`.
+                        description: "The BGP communities of the route: standard ones (`64500:100`), large ones (`64500:1:2`), or the names `no-export`, `no-advertise`, `no-export-subconfed`, `no-peer`, `blackhole` and `graceful-shutdown`."
                         items:
                           maxLength: 256
                           type: string
@@ -203,18 +201,20 @@ spec:
                         type: array
                       fabricFiltersSources:
                         description: >-
-                          Routers accept an address as a source only from nodes that announce it, so
-                          other nodes send their packets through one of those.
+                          Set this if routers accept an address as a source only from nodes that announce
+                          it. Other nodes then send their packets through one of those nodes.
                         type: boolean
                       localPref:
-                        description: The local preference, for iBGP peers. Absent means 100.
+                        description: The local preference, which only iBGP peers get. The default is 100.
                         format: int64
                         maximum: 4294967295.0
                         minimum: 0.0
                         nullable: true
                         type: integer
                       peerSelector:
-                        description: The PublicIPPeers that are told. Absent means all.
+                        description: >-
+                          Selects the PublicIPPeers that the addresses are announced to. If it is absent,
+                          they are announced to all.
                         nullable: true
                         properties:
                           matchExpressions:
@@ -259,33 +259,36 @@ spec:
                         type: object
                     type: object
                   exclude:
-                    description: Parts of `addresses` that are never handed out, in the same forms.
+                    description: Parts of `addresses` that are never handed out, written in the same forms.
                     items:
                       type: string
                     maxItems: 1024
                     type: array
                   externalEndpoints:
                     description: >-
-                      The addresses outside the cluster that hand-written EndpointSlices may name, in
-                      the same forms. Such an endpoint sees the public address as its client, and its
-                      connections end when the address moves to another node. Only for L2.
+                      The addresses outside the cluster that hand-written EndpointSlices may name,
+                      written like `addresses`. Such an endpoint sees the public address as its client,
+                      and its connections end when the address moves to another node. This cannot be
+                      used with `bgp`.
                     items:
                       type: string
                     maxItems: 1024
                     type: array
                   fastPath:
                     description: >-
-                      Lets a flow that the CNI admits skip the node's network stack. A new
-                      NetworkPolicy then takes up to a second longer to stop it.
+                      If true, a connection that the CNI has admitted skips the node's network stack.
+                      A new NetworkPolicy then takes up to a second longer to stop it.
                     type: boolean
                   l2:
-                    description: Settings for ARP and NDP, which are on unless there is only `bgp`.
+                    description: >-
+                      Settings for announcing the addresses with ARP and NDP. That is on unless `bgp`
+                      is set and this is not.
                     nullable: true
                     properties:
                       gateways:
                         description: >-
-                          The router's addresses, one of each family, for links that have no default
-                          route.
+                          The router's addresses, at most one of each family, for interfaces that have no
+                          default route.
                         items:
                           maxLength: 64
                           type: string
@@ -293,8 +296,9 @@ spec:
                         type: array
                       interfaces:
                         description: >-
-                          The names of the links to answer on. Empty means the link whose subnet has the
-                          address, or else the link with the default route.
+                          The names of the interfaces to answer ARP and NDP on. If it is empty, a node
+                          uses the interface whose subnet has the address, or else the one with the default
+                          route.
                         items:
                           maxLength: 15
                           minLength: 1
@@ -303,7 +307,7 @@ spec:
                         type: array
                     type: object
                   nodeSelector:
-                    description: The nodes that may attract the addresses. Absent means all.
+                    description: Selects the nodes that may announce the addresses. If it is absent, all may.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -349,28 +353,30 @@ spec:
                   options:
                     additionalProperties:
                       type: string
-                    description: Settings that only another provisioner has, such as a cloud's `region`.
+                    description: >-
+                      Settings for a provisioner other than Lodestone's own, such as a cloud's
+                      `region`.
                     type: object
                 type: object
               paused:
                 description: >-
-                  Hands out no addresses. Reserved and restored PublicIPs still bind to their
-                  claims.
+                  If true, the class hands out no addresses. Reserved and restored PublicIPs
+                  still bind to their claims.
                 type: boolean
               perNamespaceLimit:
                 description: >-
-                  The most addresses that one namespace may have, counting those that it left
-                  Released.
+                  The most addresses that one namespace may have from this class. Addresses that
+                  it left Released count too.
                 nullable: true
                 properties:
                   ipv4:
-                    description: The limit on IPv4 addresses. Absent means none.
+                    description: The limit on IPv4 addresses. If it is absent, there is no limit.
                     format: uint32
                     minimum: 0.0
                     nullable: true
                     type: integer
                   ipv6:
-                    description: The limit on IPv6 addresses. Absent means none.
+                    description: The limit on IPv6 addresses. If it is absent, there is no limit.
                     format: uint32
                     minimum: 0.0
                     nullable: true
@@ -379,8 +385,9 @@ spec:
               provisioner:
                 default: lodestone.cozystack.io
                 description: >-
-                  What puts the addresses on the wire. `lodestone.cozystack.io` is Lodestone's
-                  own agent, and any other must run beside the controller. It cannot be changed.
+                  The backend that announces the addresses and serves their traffic.
+                  `lodestone.cozystack.io` is Lodestone's own agents. Any other provisioner must run beside the
+                  controller. This field cannot be changed.
                 maxLength: 253
                 type: string
                 x-kubernetes-validations:
@@ -399,19 +406,19 @@ spec:
             nullable: true
             properties:
               backendCidrs:
-                description: "For another provisioner: the addresses that its backend was last told are this class's."
+                description: >-
+                  For a class of another provisioner, the addresses that its backend was last
+                  given.
                 items:
                   type: string
                 type: array
               cidrs:
-                description: >-
-                  The class's ranges less `exclude`, and its PublicIPs outside them, as canonical
-                  CIDRs.
+                description: "All the class's addresses as canonical CIDRs: its ranges without `exclude`, and any of its PublicIPs outside them."
                 items:
                   type: string
                 type: array
               conditions:
-                description: "`Ready`: the class can hand out addresses. `Overlapping`: an older class has part of its ranges."
+                description: "`Ready` is true when the class can hand out addresses. `Overlapping` is true when part of its ranges belongs to an older class or to the cluster's own networks."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -459,29 +466,31 @@ spec:
                   type: object
                 type: array
               ipv4:
-                description: The use of IPv4 addresses.
+                description: How many IPv4 addresses are in each state.
                 nullable: true
                 properties:
                   bound:
-                    description: Addresses that a claim has.
+                    description: The number of addresses that are bound to a claim.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   free:
-                    description: Addresses that any claim can have, as decimal text.
+                    description: The number of addresses that any claim can have, as decimal text.
                     type: string
                   released:
-                    description: Addresses whose claim is gone.
+                    description: The number of addresses whose claim is gone, and that have not been reclaimed.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   reserved:
-                    description: Addresses that wait for a particular claim.
+                    description: The number of addresses that are reserved for a particular claim.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   total:
-                    description: All usable addresses. It is decimal text, since an IPv6 range outgrows 64 bits.
+                    description: >-
+                      The number of usable addresses. It is decimal text, because an IPv6 range can
+                      outgrow 64 bits.
                     type: string
                 required:
                 - bound
@@ -491,29 +500,31 @@ spec:
                 - total
                 type: object
               ipv6:
-                description: The use of IPv6 addresses.
+                description: How many IPv6 addresses are in each state.
                 nullable: true
                 properties:
                   bound:
-                    description: Addresses that a claim has.
+                    description: The number of addresses that are bound to a claim.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   free:
-                    description: Addresses that any claim can have, as decimal text.
+                    description: The number of addresses that any claim can have, as decimal text.
                     type: string
                   released:
-                    description: Addresses whose claim is gone.
+                    description: The number of addresses whose claim is gone, and that have not been reclaimed.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   reserved:
-                    description: Addresses that wait for a particular claim.
+                    description: The number of addresses that are reserved for a particular claim.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   total:
-                    description: All usable addresses. It is decimal text, since an IPv6 range outgrows 64 bits.
+                    description: >-
+                      The number of usable addresses. It is decimal text, because an IPv6 range can
+                      outgrow 64 bits.
                     type: string
                 required:
                 - bound
@@ -525,7 +536,7 @@ spec:
               recentlyFreed:
                 description: >-
                   The last 1,024 addresses that returned to the range, oldest first. They are
-                  reused last.
+                  handed out again only when no other is free.
                 items:
                   type: string
                 type: array

@@ -38,8 +38,9 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          The links of one node. The controller writes it, so that a new leader knows
-          nodes whose agents are away. It has its Node's name, and is deleted with it.
+          The network interfaces and the health of one node, as its agent last reported
+          them. The controller writes it, so that a new leader knows the nodes whose agents
+          are down. It has its Node's name, and is deleted with it.
         properties:
           spec:
             default:
@@ -49,29 +50,31 @@ spec:
               life:
                 default: 0
                 description: >-
-                  Rises each time that the other nodes lose this one or find it again. It is odd
-                  while lost.
+                  The node's incarnation number. It rises each time that the other nodes lose
+                  this node or find it again, and is odd while the node is lost.
                 format: uint64
                 minimum: 0.0
                 type: integer
               links:
                 description: >-
-                  The Ethernet links that are up, apart from pods' links and members of bonds and
-                  bridges.
+                  The node's Ethernet interfaces that are up, apart from those of pods and the
+                  members of bonds and bridges.
                 items:
                   properties:
                     addresses:
-                      description: The node's own addresses on it, with their prefix lengths.
+                      description: The node's own addresses on the interface, with their prefix lengths.
                       items:
                         type: string
                       type: array
                     gateways:
-                      description: The next hops of its default routes.
+                      description: The next hops of the interface's default routes.
                       items:
                         type: string
                       type: array
                     hook:
-                      description: Where the datapath is attached. Absent means that it is not.
+                      description: >-
+                        The kernel hook that Lodestone's eBPF programs are attached to. If it is
+                        absent, they are not attached to this interface.
                       enum:
                       - XDP
                       - TC
@@ -79,16 +82,18 @@ spec:
                       nullable: true
                       type: string
                     hookReason:
-                      description: Why the hook is not XDP, for a link that needs one.
+                      description: Why the programs are not attached to XDP, on an interface that needs them.
                       type: string
                     mac:
-                      description: Its MAC address.
+                      description: The interface's MAC address.
                       type: string
                     name:
                       description: The interface's name.
                       type: string
                     routerMac:
-                      description: "For a link with no default route: the MAC that outside traffic comes from."
+                      description: >-
+                        For an interface with no default route, the MAC address that outside traffic
+                        comes from.
                       type: string
                   required:
                   - mac
@@ -101,7 +106,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`HasRoom`: no map of the node is more than four fifths full. `Healthy`: the agent has found no fault of the node as a whole. Otherwise the message has each one's cause and fix."
+                description: "`HasRoom` is true while none of the node's eBPF maps is four fifths full. `Healthy` is true while the agent has found no fault of the node as a whole. If either is false, its message has the cause and the fix."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -149,7 +154,9 @@ spec:
                   type: object
                 type: array
               podNetwork:
-                description: What the agent has seen of the node's CNI. Absent until a pod has run there.
+                description: >-
+                  What the agent has detected of the node's CNI. It is absent until a pod has run
+                  on the node.
                 type: string
             type: object
         title: PublicIPNode

@@ -39,28 +39,28 @@ spec:
       openAPIV3Schema:
         description: >-
           A BGP neighbour. Each selected node connects to it and announces the attached
-          addresses of the classes that have `parameters.bgp`. Routes from it are never
-          installed.
+          addresses of the classes that have `parameters.bgp`. Nodes never install its
+          routes.
         properties:
           spec:
-            description: The router, and how nodes speak to it.
+            description: The router, and how nodes connect to it.
             properties:
               bfd:
-                description: Turns on single-hop BFD. `{}` takes the defaults.
+                description: If set, single-hop BFD is on. Write `{}` for the defaults.
                 nullable: true
                 properties:
                   intervalMilliseconds:
                     default: 300
                     description: >-
-                      The time between packets, in both directions. The router's is used if it is
-                      longer.
+                      The time between BFD packets, in both directions. The router's interval is used
+                      if it is longer.
                     format: uint16
                     maximum: 60000.0
                     minimum: 10.0
                     type: integer
                   multiplier:
                     default: 3
-                    description: How many packets the router misses before it withdraws the node.
+                    description: How many BFD packets the router may miss before it withdraws the node's routes.
                     format: uint16
                     maximum: 255.0
                     minimum: 2.0
@@ -68,30 +68,32 @@ spec:
                 type: object
               holdTimeSeconds:
                 default: 30
-                description: The hold time to offer. Keepalives go at a third of the agreed one.
+                description: >-
+                  The hold time to offer the router. Keepalives are sent at a third of the hold
+                  time that both agree on.
                 format: uint16
                 maximum: 65535.0
                 minimum: 3.0
                 type: integer
               interface:
                 description: >-
-                  The link that the router is on. With no `peerAddress`, the router is found by
-                  its IPv6 router advertisements.
+                  The interface that the router is on. If there is no `peerAddress`, the node
+                  finds the router by its IPv6 router advertisements.
                 maxLength: 15
                 minLength: 1
                 nullable: true
                 type: string
               localASN:
-                description: The nodes' AS number. If it is also `peerASN`, the session is iBGP.
+                description: The nodes' AS number. If it equals `peerASN`, the session is iBGP.
                 format: int64
                 maximum: 4294967294.0
                 minimum: 1.0
                 type: integer
               multihop:
-                description: Lets an eBGP router be off the node's subnets.
+                description: If true, an eBGP router may be outside the node's subnets.
                 type: boolean
               nodeSelector:
-                description: The nodes that connect. Absent means all.
+                description: Selects the nodes that connect to the router. If it is absent, all do.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -136,8 +138,8 @@ spec:
                 type: object
               passwordSecretName:
                 description: >-
-                  A Secret in Lodestone's namespace, whose `password` signs the connection with
-                  TCP MD5.
+                  The name of a Secret in Lodestone's namespace. Its key `password` signs the
+                  connection with TCP MD5.
                 maxLength: 253
                 minLength: 1
                 nullable: true
@@ -149,7 +151,9 @@ spec:
                 minimum: 1.0
                 type: integer
               peerAddress:
-                description: The router's address, in either family. The session carries both.
+                description: >-
+                  The router's IPv4 or IPv6 address. One session carries the routes of both
+                  families.
                 maxLength: 64
                 nullable: true
                 type: string
@@ -163,16 +167,16 @@ spec:
               restartTimeSeconds:
                 default: 120
                 description: >-
-                  How long the router keeps a node's routes while its agent is away. 0 turns
-                  graceful restart off.
+                  How long the router keeps a node's routes while its agent is down. A value of 0
+                  turns graceful restart off.
                 format: uint16
                 maximum: 4095.0
                 minimum: 0.0
                 type: integer
               sourceAddress:
                 description: >-
-                  The address to connect from, or a CIDR that has one of each node's. Absent
-                  leaves it to the node's routes.
+                  The address to connect from, or a CIDR that contains one address of each node.
+                  If it is absent, the node's routes decide.
                 maxLength: 64
                 nullable: true
                 type: string
@@ -186,11 +190,11 @@ spec:
             - message: multihop goes with neither bfd nor interface
               rule: "!(has(self.multihop) && self.multihop && (has(self.bfd) || has(self.interface)))"
           status:
-            description: Each node's session.
+            description: The state of each node's session with the router.
             nullable: true
             properties:
               conditions:
-                description: "`Ready`: every selected node has its session, and BFD if that is on."
+                description: "`Ready` is true when every selected node has its session, and BFD is up if it is on."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -239,7 +243,7 @@ spec:
                 type: array
               established:
                 default: 0
-                description: How many of those have a session.
+                description: How many of the selected nodes have an established session.
                 format: uint32
                 minimum: 0.0
                 type: integer
@@ -250,26 +254,28 @@ spec:
                 minimum: 0.0
                 type: integer
               sessions:
-                description: At most 256, those with trouble first.
+                description: The sessions of at most 256 nodes, the unhealthy ones first.
                 items:
                   properties:
                     address:
-                      description: The router's address, as given or discovered.
+                      description: The router's address, as configured or discovered.
                       type: string
                     bfd:
-                      description: "`Down`, `Init` or `Up`, if BFD is on."
+                      description: "The state of BFD if it is on: `Down`, `Init` or `Up`."
                       type: string
                     capabilities:
-                      description: What both ends have agreed to, of `IPv4`, `IPv6` and `GracefulRestart`.
+                      description: >-
+                        The capabilities that both ends have agreed on, among `IPv4`, `IPv6` and
+                        `GracefulRestart`.
                       items:
                         type: string
                       type: array
                     lastError:
-                      description: Its cause and its fix.
+                      description: The cause of the last error, and its fix.
                       type: string
                     lastErrorReason:
                       description: >-
-                        The last failure in one word, such as `WrongPeerASN`. It stays after the
+                        The reason of the last error, such as `WrongPeerASN`. It stays after the
                         session is back.
                       type: string
                     node:
@@ -287,7 +293,7 @@ spec:
                       nullable: true
                       type: string
                     state:
-                      description: "`Unknown` while the node's agent is away."
+                      description: The session's state. It is `Unknown` while the node's agent does not report.
                       enum:
                       - Unknown
                       - Connecting

@@ -50,7 +50,7 @@ spec:
         description: "One public address, like a PersistentVolume. Its name is `pip-` and the address with dashes for dots and colons, so no address exists twice: `pip-203-0-113-130`, `pip-2001-db8--7`. A final `::` is written `--0`."
         properties:
           spec:
-            description: The address, and whose it is.
+            description: The address, and the claim that it belongs to.
             properties:
               address:
                 description: The IPv4 or IPv6 address, in its shortest form and in lower case.
@@ -63,8 +63,8 @@ spec:
                   rule: "!isIP(self) || ip.isCanonical(self)"
               claimRef:
                 description: >-
-                  The claim that has it, had it, or that it is reserved for. Remove this from a
-                  Released PublicIP to make it Available.
+                  The claim that has the address, that had it, or that it is reserved for. Remove
+                  this field from a Released PublicIP to make it Available.
                 nullable: true
                 properties:
                   name:
@@ -84,11 +84,13 @@ spec:
                     type: string
                   reserved:
                     description: >-
-                      Set when a reservation binds. The PublicIP becomes a reservation again when the
-                      claim is deleted, whatever its reclaim policy.
+                      True if the address was reserved when it was bound. It becomes reserved again
+                      when the claim is deleted, whatever its reclaim policy.
                     type: boolean
                   uid:
-                    description: Set on binding. Without it, this is a reservation for any claim of that name.
+                    description: >-
+                      The claim's UID, which is set on binding. Without it, the address is reserved
+                      for any claim of that namespace and name.
                     minLength: 1
                     nullable: true
                     type: string
@@ -98,16 +100,16 @@ spec:
                 type: object
               className:
                 description: >-
-                  The class that it belongs to. The address need not be in the class's ranges.
-                  Change it with `kubectl publicip switch`.
+                  The class that the address belongs to. The address need not be in the class's
+                  ranges. Change the class with `kubectl publicip switch`.
                 maxLength: 253
                 minLength: 1
                 type: string
               reclaimPolicy:
                 default: Retain
                 description: >-
-                  When its claim is deleted, `Retain` keeps it Released, and `Delete` returns it
-                  to the range.
+                  What happens when the claim is deleted. `Retain` keeps the PublicIP as
+                  Released, and `Delete` returns the address to the class's range.
                 enum:
                 - Retain
                 - Delete
@@ -115,18 +117,20 @@ spec:
               source:
                 default:
                   fromClass: {}
-                description: Who keeps the reservation of the address.
+                description: "Where the address comes from: the class's own ranges, or a cloud provider."
                 properties:
                   fromClass:
-                    description: Lodestone does, in this object.
+                    description: Set if Lodestone manages the address, so that this object is its only record.
                     nullable: true
                     type: object
                   providerRef:
-                    description: The class's provider does. Lodestone never releases it there.
+                    description: >-
+                      Set if the address is reserved at the class's provider. Lodestone never
+                      releases it there.
                     nullable: true
                     properties:
                       id:
-                        description: "What the provider calls it: an allocation ID at AWS, or the address's name at GCP."
+                        description: "The provider's name for the address: an allocation ID at AWS, or the address's name at GCP."
                         maxLength: 253
                         pattern: ^[^\s,]+$
                         type: string
@@ -142,11 +146,13 @@ spec:
             - className
             type: object
           status:
-            description: What the address is doing now.
+            description: How the address is being used.
             nullable: true
             properties:
               associatedTo:
-                description: The workloads that it serves. Empty means that it is held and silent.
+                description: >-
+                  The workloads that the address serves. If there are none, no node announces the
+                  address.
                 items:
                   properties:
                     kind:
@@ -157,10 +163,10 @@ spec:
                       - EgressIdentity
                       type: string
                     name:
-                      description: Its name.
+                      description: The workload's name.
                       type: string
                     namespace:
-                      description: Its namespace.
+                      description: The workload's namespace.
                       type: string
                   required:
                   - kind
@@ -170,26 +176,29 @@ spec:
                 type: array
               binding:
                 description: >-
-                  The UIDs of this object and its claim, once they were seen bound. It tells a
-                  claim that was removed by force from one that a restore has not brought back yet.
+                  The UIDs of this object and of its claim, once the controller has seen them
+                  bound. This distinguishes a claim that was removed by force from one that a restore
+                  has not brought back yet.
                 nullable: true
                 type: string
               failover:
-                description: Who attracts it when that node is lost.
+                description: How other nodes take over if the node that answers ARP or NDP is lost.
                 nullable: true
                 properties:
                   holderLife:
                     default: 0
-                    description: The `life` in the attracting node's PublicIPNode when it was elected.
+                    description: >-
+                      The incarnation number (`spec.life` in its PublicIPNode) of the answering node
+                      when it was elected.
                     format: uint64
                     minimum: 0.0
                     type: integer
                   standbys:
-                    description: The nodes that take over by themselves, in order.
+                    description: The nodes that take over, in order. They do so without the controller.
                     items:
                       properties:
                         life:
-                          description: Its `life` when it was listed.
+                          description: The node's incarnation number when it was listed.
                           format: uint64
                           minimum: 0.0
                           type: integer
@@ -203,19 +212,19 @@ spec:
                     type: array
                 type: object
               message:
-                description: Why it is in this phase, and what to do about it.
+                description: Why the address is in this phase, and what to do about it.
                 nullable: true
                 type: string
               nodes:
                 description: >-
-                  The node that answers ARP or NDP for it, and then up to 16 that announce it
-                  over BGP.
+                  The node that answers ARP or NDP for the address, followed by up to 16 nodes
+                  that announce it over BGP.
                 items:
                   type: string
                 type: array
               phase:
                 default: Available
-                description: "`Conflict` means that something uses the address without its claim's grant, and `Lost` that its provider no longer has it."
+                description: "`Available` means that the address has no claim, `Bound` that it has one, and `Released` that its claim is gone. `Conflict` means that something uses the address without its claim, and `Lost` that its provider no longer has it."
                 enum:
                 - Available
                 - Bound
@@ -224,15 +233,19 @@ spec:
                 - Lost
                 type: string
               portBlocks:
-                description: The source ports that nodes have, while it is an EgressIdentity's.
+                description: >-
+                  The source ports that each node may use, while an EgressIdentity has the
+                  address.
                 nullable: true
                 properties:
                   granted:
-                    description: The blocks of each node that has a selected pod.
+                    description: The blocks of ports of each node that has a selected pod.
                     items:
                       properties:
                         blocks:
-                          description: Block N is the 256 ports from N times 256.
+                          description: >-
+                            The numbers of the node's blocks. Block N is the 256 ports that start at N
+                            times 256.
                           items:
                             format: uint32
                             minimum: 0.0
@@ -247,7 +260,9 @@ spec:
                       type: object
                     type: array
                   released:
-                    description: Free blocks that have been used, oldest first. They are reused last.
+                    description: >-
+                      Free blocks that were used before, oldest first. They are granted again only
+                      when no other is free.
                     items:
                       format: uint32
                       minimum: 0.0

@@ -1,4 +1,5 @@
-//! An object of any kind, as JSON, without the two bulky things that nothing here reads.
+//! An object of any kind as JSON, without `managedFields` and kubectl's last-applied annotation,
+//! which are large and which nothing here reads.
 
 use std::borrow::Cow;
 
@@ -11,9 +12,9 @@ use serde_json::{Map, Value};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Parts")]
-pub struct Lean {
+pub struct JsonObject {
     pub json: Value,
-    /// Only what a watch needs.
+    /// Holds only the resource version, which is all that a watch needs.
     metadata: ObjectMeta,
 }
 
@@ -26,14 +27,14 @@ struct Parts {
 
 #[derive(Deserialize)]
 struct Metadata {
-    /// Often most of the object, so it is never built.
+    /// This field is often most of the object, so it is skipped while parsing.
     #[serde(rename = "managedFields")]
     _managed_fields: Option<IgnoredAny>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
-impl From<Parts> for Lean {
+impl From<Parts> for JsonObject {
     fn from(Parts { metadata: Metadata { rest: mut own, .. }, mut rest }: Parts) -> Self {
         if let Some(Value::Object(annotations)) = own.get_mut("annotations") {
             annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
@@ -47,13 +48,13 @@ impl From<Parts> for Lean {
     }
 }
 
-impl Serialize for Lean {
+impl Serialize for JsonObject {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.json.serialize(serializer)
     }
 }
 
-impl Resource for Lean {
+impl Resource for JsonObject {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 
