@@ -84,8 +84,6 @@ pub mod condition {
     /// A Service has the annotations and labels that tell another backend its address. The message
     /// lists them.
     pub const SERVICE_PINNED: &str = "network.cozystack.io/Pinned";
-    /// The reason of `SERVICE_ATTACHED` on a Service whose packets the CNI serves.
-    pub const DELEGATED: &str = crate::Reason::Delegated.as_str();
 
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 

@@ -86,5 +86,3 @@ pub enum Hook {
     Xdp,
     Tc,
 }
-
-pub type Link = NodeLink;

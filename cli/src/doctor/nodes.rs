@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use lodestone_api::condition::{HAS_ROOM, find, is_true};
-use lodestone_api::{AGENT_NOT_READY_TAINT, Hook, Link};
+use lodestone_api::{AGENT_NOT_READY_TAINT, Hook, NodeLink};
 use lodestone_inspect::Wire;
 
 use super::survey::{Survey, segment};
@@ -83,7 +83,7 @@ pub fn check(
     for link in
         facts.spec.links.iter().filter(|link| link.hook.is_some() || !link.hook_reason.is_empty())
     {
-        let Link { name: uplink, hook_reason: why, .. } = link;
+        let NodeLink { name: uplink, hook_reason: why, .. } = link;
         match link.hook {
             Some(Hook::Xdp) => add("uplink", CheckState::Ok, format!("{uplink} uses XDP.")),
             Some(Hook::Tc) => add("uplink", CheckState::Ok, format!("{uplink} uses TC: {why}")),
@@ -112,7 +112,7 @@ pub fn check(
 /// Returns the largest MTU on the segment of `link`, and the node that has it.
 fn largest_mtu<'a>(
     survey: &Survey,
-    link: &Link,
+    link: &NodeLink,
     wires: &'a BTreeMap<String, Result<Wire>>,
 ) -> Option<(u32, &'a String)> {
     let own = segment(link)?;

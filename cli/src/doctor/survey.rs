@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use lodestone_api::{Link, PublicIP, PublicIPClass, PublicIPNode};
+use lodestone_api::{NodeLink, PublicIP, PublicIPClass, PublicIPNode};
 use lodestone_inspect::Wire;
 
 use crate::agents::{self, is_ready, node_of};
@@ -25,7 +25,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn uplinks(&self, node: &str) -> impl Iterator<Item = &Link> {
+    pub fn uplinks(&self, node: &str) -> impl Iterator<Item = &NodeLink> {
         self.facts
             .get(node)
             .into_iter()
@@ -68,6 +68,6 @@ impl Survey {
 }
 
 /// Identifies the segment that a link is on by its lowest subnet.
-pub fn segment(link: &Link) -> Option<ipnet::IpNet> {
+pub fn segment(link: &NodeLink) -> Option<ipnet::IpNet> {
     link.addresses.iter().flat_map(|text| text.parse::<ipnet::IpNet>()).map(|net| net.trunc()).min()
 }
