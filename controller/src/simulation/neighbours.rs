@@ -101,6 +101,20 @@ fn whatever_one_tenant_writes_anothers_plan_and_status_stay_as_they_are() {
             let bytes: usize = theirs.map(|address| address.encoded_len()).sum();
             assert!(bytes < 3 << 20, "seed {seed}, step {step}: agents are sent {bytes} bytes");
         }
+
+        // An address never loses room that it has, so only growing shows whose share the rival used.
+        for number in 0..4 {
+            put(
+                &mut cluster,
+                RIVAL,
+                &format!("filler-{number}"),
+                [1, SOURCE_RANGES_OF_A_SERVICE, 1],
+            );
+        }
+        assert_eq!(cluster.reason("filler-3", "Ready"), "ShareExceeded", "seed {seed}");
+        assert_eq!(tenants_view(&cluster), before, "seed {seed}");
+        put(&mut cluster, TENANT, "web", [6, SOURCE_RANGES_OF_A_SERVICE, 3]);
+        assert_eq!(cluster.reason("web", "Ready"), "Serving", "seed {seed}");
     }
 }
 
