@@ -10,6 +10,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Namespace as NamespaceObject, ServiceAccount};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use xtask::check::KEEP_VARIABLE;
 use xtask::lab::state_dir;
 use xtask::process::Run;
@@ -23,6 +24,9 @@ use crate::{Host, Lab, Namespace, report};
 const STOCK_KINDS: &str = "namespaces,clusterroles,clusterrolebindings";
 const OUR_KINDS: &str = "publicips,publicipclasses";
 
+/// How many scenarios share the lab at a time. Two cores are busy with this many.
+static TURNS: Semaphore = Semaphore::const_new(10);
+
 /// A scenario that runs beside others. It acts as the cluster's admin in a fresh [`Namespace`].
 pub struct Scenario {
     lab: Lab,
@@ -32,6 +36,7 @@ pub struct Scenario {
     cleans_up: bool,
     /// The shared or exclusive lock on the lab. It is a file lock, so it works across processes.
     _lock: File,
+    _turn: SemaphorePermit<'static>,
 }
 
 /// A scenario that has the lab to itself, and may disturb it. The lab is restored when it ends.
@@ -60,12 +65,22 @@ impl Scenario {
 
         let lock = File::create(state_dir().join("scenarios.lock")).expect("the lock file opens");
         if exclusive { lock.lock() } else { lock.lock_shared() }.expect("the lab is locked");
+        // A shared scenario waits here with its lock held. That keeps exclusive ones out until all the
+        // shared ones have run, so that their waits overlap.
+        let turn = TURNS.acquire().await.expect("it is never closed");
 
         let name = unique_name(thread::current().name().unwrap_or_default());
         let home = Namespace::as_admin(&name, &name).await;
         let namespaces = RefCell::default();
-        let scenario =
-            Self { lab, home, namespaces, restores_lab: exclusive, cleans_up: true, _lock: lock };
+        let scenario = Self {
+            lab,
+            home,
+            namespaces,
+            restores_lab: exclusive,
+            cleans_up: true,
+            _lock: lock,
+            _turn: turn,
+        };
         scenario.add_namespace(&name).await;
         scenario
     }

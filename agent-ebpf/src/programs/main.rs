@@ -20,7 +20,7 @@
 #![feature(asm_experimental_arch)]
 
 #[macro_use]
-mod verifier;
+mod packet;
 
 mod conntrack;
 mod forward;
@@ -28,9 +28,9 @@ mod hooks;
 mod kernel;
 mod lb;
 mod maps;
-mod packet;
 mod report;
 mod responders;
 #[path = "../runtime.rs"]
 mod runtime;
 mod snat;
+mod verifier;

@@ -12,7 +12,7 @@ use lodestone_api::{
 };
 use serde_json::{Value, json};
 
-const HOW: &str = "REGENERATE=1 cargo test -p lodestone-api";
+const HOW: &str = "REGENERATE=1 cargo xtask test unit";
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 fn crds() -> [Value; 6] {

@@ -1,6 +1,7 @@
 //! Renders the reasons as the Markdown of `docs/reasons.md`.
 
 use lodestone_api::Reason;
+use lodestone_ebpf::DropReason;
 use strum::{EnumMessage, EnumProperty, VariantArray};
 
 use crate::HOW;
@@ -45,6 +46,9 @@ const TABLES: [[&str; 3]; 10] = [
     ["any", "Any object", "These are Events."],
 ];
 
+const ABOUT_DROPS: &str = "Each node counts the packets that it drops, by these reasons. \
+    [Metrics](metrics.md) has the counters. The number is how the debug log gives the reason.";
+
 pub fn page() -> String {
     let mut page = format!(
         "# Reasons\n\n\
@@ -55,9 +59,18 @@ pub fn page() -> String {
     );
     for [word, heading, preface] in TABLES {
         let reasons = Reason::VARIANTS.iter().filter(|reason| tables_of(reason).any(|w| w == word));
-        page += &section(heading, preface, reasons.map(|r| (r.as_str(), r.get_documentation())));
+        page += &section(heading, preface, reasons.map(|r| (format!("`{r}`"), explanation(r))));
     }
-    page
+    let drops = DropReason::ALL
+        .iter()
+        .map(|&reason| (format!("`{}` ({})", reason.label(), reason as u8), reason.explanation()));
+    page + &section("Dropped packets", ABOUT_DROPS, drops)
+}
+
+/// A doc comment's first paragraph is the meaning. Its second, if it has one, says what to do.
+fn explanation(reason: &Reason) -> [&'static str; 2] {
+    let comment = reason.get_documentation().unwrap_or_else(|| panic!("{reason} has no comment"));
+    comment.split_once("\n\n").unwrap_or((comment, "Nothing.")).into()
 }
 
 fn tables_of(reason: &Reason) -> impl Iterator<Item = &'static str> {
@@ -67,23 +80,28 @@ fn tables_of(reason: &Reason) -> impl Iterator<Item = &'static str> {
     })
 }
 
-/// One table, sorted by name. A row is a name and its doc comment, whose first paragraph is the
-/// meaning and whose second, if there is one, says what to do.
-fn section<'a>(
+/// One table, sorted by name.
+fn section(
     heading: &str,
     preface: &str,
-    rows: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+    rows: impl Iterator<Item = (String, [&'static str; 2])>,
 ) -> String {
     let mut rows = Vec::from_iter(rows);
     rows.sort();
     let mut section = format!(
         "\n## {heading}\n\n{preface}\n\n| Reason | Meaning | What to do |\n| --- | --- | --- |\n"
     );
-    for (name, comment) in rows {
-        let comment = comment.unwrap_or_else(|| panic!("{name} needs a doc comment"));
-        let (meaning, fix) = comment.split_once("\n\n").unwrap_or((comment, "Nothing."));
-        let [meaning, fix] = [meaning, fix].map(crate::unwrap_lines);
-        section += &format!("| `{name}` | {meaning} | {fix} |\n");
+    for (name, explanation) in rows {
+        let [meaning, fix] = explanation.map(crate::unwrap_lines);
+        section += &format!("| {name} | {meaning} | {fix} |\n");
     }
     section
+}
+
+#[test]
+fn each_reason_that_agents_report_is_in_the_table_of_sessions() {
+    for word in lodestone_proto::reasons::all() {
+        let reason = Reason::VARIANTS.iter().find(|reason| reason.as_str() == word);
+        assert!(reason.is_some_and(|reason| tables_of(reason).any(|on| on == "session")), "{word}");
+    }
 }

@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use lodestone_api::condition::READY;
 use lodestone_api::{PeerSession, PublicIPPeerStatus, Reason, SessionState};
+use lodestone_proto::reasons::BfdState;
 
 use super::conditions::Conditions;
 use super::decision::Decision;
@@ -65,7 +66,8 @@ pub fn decide(cache: &Cache, fleet: &Fleet, name: &str, now: Timestamp) -> Decis
 }
 
 fn is_healthy(session: &PeerSession) -> bool {
-    session.state == SessionState::Established && matches!(&*session.bfd, "" | "Up")
+    session.state == SessionState::Established
+        && (session.bfd.is_empty() || session.bfd == BfdState::Up.as_str())
 }
 
 fn session_problem(session: &PeerSession) -> Cause {

@@ -161,7 +161,7 @@ async fn an_admin_sees_who_used_a_public_port_and_how_busy_an_address_is() {
     );
     assert!(flow["private"].as_str().unwrap().starts_with(Guest::ADDRESSES[0]), "{flow}");
 
-    let _pulse =
+    let _stream =
         UdpStream::start(SocketAddr::new(address, UDP_ECHO), Duration::from_millis(5)).await;
     let closed = Probe::from(Host::Client).udp(address, 1).unwrap();
     let knock = async {

@@ -36,6 +36,8 @@ pub struct Selection {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
+    /// `lint`, `unit` and `packets` together
+    Quick,
     /// rustfmt, Clippy, helm lint, ShellCheck, actionlint and the alerts' tests
     Lint,
     /// Tests that need neither root nor a cluster
@@ -71,6 +73,10 @@ pub fn run(Selection { part, names, keep, cni_dir }: &Selection) -> Result<()> {
     let labs = scenarios::choose(part.map_or(&[], Part::labs), *keep, cni_dir.as_deref())?;
     setup::for_tests()?;
     let failed = match part {
+        Some(Part::Quick) => {
+            ensure!(names.is_empty(), "`quick` takes no test names");
+            run_quick()?
+        }
         Some(part) => {
             let outcome = part.build(*keep).and_then(|build| part.run(&build, &labs, names, *keep));
             Vec::from_iter(part.failure(outcome))
@@ -84,28 +90,54 @@ pub fn run(Selection { part, names, keep, cni_dir }: &Selection) -> Result<()> {
 
 /// Returns the parts that failed, as one that does must not hide the others' results.
 ///
-/// Scenarios mostly wait, so the parts that only compute run beside them, in the time left over.
+/// Labs run one after another, and leave the CPU idle about half of the time. The other parts run
+/// beside them.
 fn run_all() -> Result<Vec<String>> {
+    use Part::*;
+
     progress::step("Building everything");
-    let build = Part::Cluster.build(false)?;
-    let (computing, waiting): (Vec<Part>, Vec<Part>) = Part::value_variants()
-        .iter()
-        .filter(|part| !part.runs_only_by_name())
-        .partition(|part| part.only_computes());
-    Ok(thread::scope(|scope| {
-        let beside =
-            scope.spawn(|| computing.iter().map(|part| part.run_apart()).collect::<Vec<_>>());
-        let run = |part: &Part| {
-            let labs = scenarios::choose(part.labs(), false, None);
-            part.failure(labs.and_then(|labs| part.run(&build, &labs, &[], false)))
-        };
-        let mut failed: Vec<_> = waiting.iter().filter_map(run).collect();
-        for (part, outcome) in computing.iter().zip(beside.join().expect("it does not panic")) {
+    let build = Cluster.build(false)?;
+    let run = |part: Part| {
+        let labs = scenarios::choose(part.labs(), false, None);
+        part.failure(labs.and_then(|labs| part.run(&build, &labs, &[], false)))
+    };
+    // No time-out in these parts depends on how busy the machine is.
+    let computing = [Packets, Unit, Lint, Kernels];
+    Ok(beside(&computing, Priority::Lowest, || {
+        // These two keep time with routers and peers, so they share the machine with the quietest lab.
+        let mut failed = beside(&[Routers, Node], Priority::Normal, || Vec::from_iter(run(Split)));
+        failed.extend([Cluster, Cni, Bgp].into_iter().filter_map(run));
+        failed
+    }))
+}
+
+/// Builds once, and then runs the linters beside the tests.
+fn run_quick() -> Result<Vec<String>> {
+    let build = Build::everything()?;
+    let run = |part: Part| part.failure(part.run(&build, &[], &[], false));
+    let tests = || [Part::Packets, Part::Unit].into_iter().filter_map(run).collect();
+    Ok(beside(&[Part::Lint], Priority::Normal, tests))
+}
+
+#[derive(Clone, Copy)]
+enum Priority {
+    Normal = 0,
+    Lowest = 19,
+}
+
+/// Runs `parts` in turn while `work` runs, and prints their output afterwards. Like `work`, it returns
+/// the names of the parts that failed.
+fn beside(parts: &[Part], priority: Priority, work: impl FnOnce() -> Vec<String>) -> Vec<String> {
+    thread::scope(|scope| {
+        let apart =
+            scope.spawn(|| Vec::from_iter(parts.iter().map(|part| part.run_apart(priority))));
+        let mut failed = work();
+        for (part, outcome) in parts.iter().zip(apart.join().expect("it does not panic")) {
             progress::step(format_args!("Checked meanwhile: {}", part.name()));
             failed.extend(part.failure(outcome.map(|output| print!("{output}"))));
         }
         failed
-    }))
+    })
 }
 
 impl Part {
@@ -113,7 +145,7 @@ impl Part {
         self.to_possible_value().expect("no part is hidden").get_name().to_owned()
     }
 
-    fn labs(self) -> &'static [scenarios::Lab] {
+    fn labs(self) -> &'static [scenarios::LabPlan] {
         match self {
             Self::Cluster => scenarios::DEFAULT,
             Self::Cni => scenarios::OTHER_CNIS,
@@ -127,16 +159,6 @@ impl Part {
 
     fn needs_a_lab(self) -> bool {
         !self.labs().is_empty()
-    }
-
-    /// It needs programs that set-up does not install.
-    fn runs_only_by_name(self) -> bool {
-        matches!(self, Self::Cilium | Self::Multus)
-    }
-
-    /// No time-out in it depends on how busy the machine is.
-    fn only_computes(self) -> bool {
-        matches!(self, Self::Lint | Self::Unit | Self::Kernels)
     }
 
     fn failure(self, outcome: Result<()>) -> Option<String> {
@@ -161,12 +183,13 @@ impl Part {
     fn run(
         self,
         build: &Build,
-        labs: &[scenarios::Chosen],
+        labs: &[scenarios::ChosenLab],
         names: &[String],
         keep: bool,
     ) -> Result<()> {
         progress::step(format_args!("Checking: {}", self.name()));
         match self {
+            Self::Quick => unreachable!("it only stands for other parts"),
             Self::Lint => lint::run(names),
             Self::Unit => suites::unit(build, names),
             Self::Kernels => suites::in_guests(build, names),
@@ -179,12 +202,12 @@ impl Part {
         }
     }
 
-    /// In a process of the lowest priority. Returns what it printed.
-    fn run_apart(self) -> Result<String> {
+    /// Runs the part in a process of its own, and returns what it printed.
+    fn run_apart(self, priority: Priority) -> Result<String> {
         // Where the kernel shares the CPU among sessions, `nice` counts only within one.
-        let lower = r#"echo 19 2>/dev/null >/proc/self/autogroup; exec nice -n19 "$@""#;
+        let script = r#"echo "$0" 2>/dev/null >/proc/self/autogroup; exec nice -n"$0" "$@""#;
         let mut apart = command("setsid");
-        apart.args(["--wait", "sh", "-c", lower, "sh"]).arg(session::xtask_path()?);
-        apart.args(["test", &self.name()]).read()
+        apart.args(["--wait", "sh", "-c", script, &(priority as u8).to_string()]);
+        apart.arg(session::xtask_path()?).args(["test", &self.name()]).read()
     }
 }

@@ -1,19 +1,21 @@
 //! Which scenarios run in which lab.
 
+use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::process::{self, Stdio};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Command, FromArgMatches};
 
 use super::KEEP_VARIABLE;
-use super::suites::{MOSTLY_WAITING, ROUTED_SCENARIOS, SCENARIOS, as_root_in, listed};
+use super::suites::{ROUTED_SCENARIOS, SCENARIOS, as_root_in, listed};
 use crate::cargo::Build;
 use crate::lab::{self, Options};
-use crate::process::Run;
 use crate::progress;
 use crate::session::Session;
 
-pub struct Lab {
+/// The flags of a lab, and what runs in it.
+pub struct LabPlan {
     flags: &'static [&'static str],
     suites: &'static [Suite],
 }
@@ -22,10 +24,14 @@ pub struct Lab {
 type Suite = (&'static str, &'static [&'static str], &'static [&'static str]);
 
 /// A lab that is to run, with all of its flags.
-pub struct Chosen {
-    lab: &'static Lab,
+pub struct ChosenLab {
+    lab: &'static LabPlan,
     flags: Vec<String>,
 }
+
+/// Scenarios take turns by themselves, and all must be waiting for those that can share the lab to
+/// run together. See `Scenario::start`.
+const ALL_AT_ONCE: &str = "--test-threads=1000";
 
 const SPLIT_ONLY: &[&str] = &["split::"];
 /// The scenarios that need a lab of their own kind.
@@ -53,7 +59,7 @@ const BESIDE_REAL_CNIS: &[&str] = &[
     "agents::",
     "failover::",
 ];
-/// A CNI that routes in eBPF sends no packet through the forward chain, and gets no shortcuts.
+/// A CNI that routes in eBPF sends no packet through the forward chain, and gets no flow offload.
 const NEED_NETFILTER: [&str; 2] = ["a_forward_chain_deny_rule", "fast_path::"];
 /// Cilium drops these by default, with or without us.
 const OTHER_PROTOCOLS: &str = "gre_and_esp";
@@ -65,30 +71,30 @@ const WITH_BGP: &[&str] = &[
     "story::in_tc_with_kube_proxy",
 ];
 
-pub const DEFAULT: &[Lab] = &[Lab { flags: &[], suites: &[(SCENARIOS, &[], SPECIAL)] }];
-pub const OTHER_CNIS: &[Lab] = &[
-    Lab {
+pub const DEFAULT: &[LabPlan] = &[LabPlan { flags: &[], suites: &[(SCENARIOS, &[], SPECIAL)] }];
+pub const OTHER_CNIS: &[LabPlan] = &[
+    LabPlan {
         flags: &["--cni=vxlan", "--proxy-mode=iptables"],
         suites: &[(SCENARIOS, WITH_EACH_CNI, SPECIAL)],
     },
-    Lab {
+    LabPlan {
         flags: &["--cni=ebpf"],
         suites: &[(SCENARIOS, WITH_EACH_CNI, &["split::", NEED_NETFILTER[0], NEED_NETFILTER[1]])],
     },
 ];
-pub const SPLIT: &[Lab] =
-    &[Lab { flags: &["--fabric=split"], suites: &[(SCENARIOS, SPLIT_ONLY, &[])] }];
-pub const BGP: &[Lab] = &[Lab {
+pub const SPLIT: &[LabPlan] =
+    &[LabPlan { flags: &["--fabric=split"], suites: &[(SCENARIOS, SPLIT_ONLY, &[])] }];
+pub const BGP: &[LabPlan] = &[LabPlan {
     flags: &["--fabric=bgp"],
     suites: &[(SCENARIOS, WITH_BGP, SPLIT_ONLY), (ROUTED_SCENARIOS, &[], &[])],
 }];
 
-pub const CILIUM: &[Lab] = &[
-    Lab {
+pub const CILIUM: &[LabPlan] = &[
+    LabPlan {
         flags: &["--cni=cilium"],
         suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy", OTHER_PROTOCOLS])],
     },
-    Lab {
+    LabPlan {
         flags: &["--cni=cilium", "--cilium-mode=ebpf"],
         suites: &[(
             SCENARIOS,
@@ -96,7 +102,7 @@ pub const CILIUM: &[Lab] = &[
             &["_with_kube_proxy", OTHER_PROTOCOLS, NEED_NETFILTER[0]],
         )],
     },
-    Lab {
+    LabPlan {
         flags: &[
             "--cni=cilium",
             "--cilium-mode=native",
@@ -106,16 +112,20 @@ pub const CILIUM: &[Lab] = &[
         suites: &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy"])],
     },
 ];
-pub const MULTUS: &[Lab] = &[
-    Lab { flags: &["--cni=multus"], suites: BESIDE_MULTUS },
-    Lab { flags: &["--cni=multus", "--multus-mode=thin"], suites: BESIDE_MULTUS },
+pub const MULTUS: &[LabPlan] = &[
+    LabPlan { flags: &["--cni=multus"], suites: BESIDE_MULTUS },
+    LabPlan { flags: &["--cni=multus", "--multus-mode=thin"], suites: BESIDE_MULTUS },
 ];
 const BESIDE_MULTUS: &[Suite] =
     &[(SCENARIOS, BESIDE_REAL_CNIS, &["_without_kube_proxy", "cilium::"])];
 
 /// Checks that each of `labs` can start. With `keep`, the running lab stands for the one with its
 /// pod network, or else for the first.
-pub fn choose(labs: &'static [Lab], keep: bool, cni_dir: Option<&Path>) -> Result<Vec<Chosen>> {
+pub fn choose(
+    labs: &'static [LabPlan],
+    keep: bool,
+    cni_dir: Option<&Path>,
+) -> Result<Vec<ChosenLab>> {
     let cni_dir = cni_dir.map(|dir| format!("--cni-dir={}", dir.display()));
     let mut chosen = Vec::new();
     for lab in labs {
@@ -123,7 +133,7 @@ pub fn choose(labs: &'static [Lab], keep: bool, cni_dir: Option<&Path>) -> Resul
         let flags = Vec::from_iter(flags);
         let parser = Options::augment_args(Command::new("up").no_binary_name(true));
         let options = Options::from_arg_matches(&parser.try_get_matches_from(&flags)?)?;
-        chosen.push((Chosen { lab, flags }, options));
+        chosen.push((ChosenLab { lab, flags }, options));
     }
     if !keep {
         return chosen.into_iter().map(|(lab, options)| options.checked().map(|_| lab)).collect();
@@ -141,12 +151,12 @@ pub fn choose(labs: &'static [Lab], keep: bool, cni_dir: Option<&Path>) -> Resul
 }
 
 /// `names` take the place of each suite's own filters.
-pub fn run(labs: &[Chosen], build: &Build, names: &[String], keep: bool) -> Result<()> {
+pub fn run(labs: &[ChosenLab], build: &Build, names: &[String], keep: bool) -> Result<()> {
     let outcomes: Vec<_> = labs.iter().map(|lab| lab.run(build, names, keep)).collect();
     outcomes.into_iter().collect()
 }
 
-impl Chosen {
+impl ChosenLab {
     fn run(&self, build: &Build, names: &[String], keep: bool) -> Result<()> {
         let variables = Vec::from_iter(keep.then(|| format!("{KEEP_VARIABLE}=1")));
         let mut commands = Vec::new();
@@ -158,9 +168,7 @@ impl Chosen {
             }
             if names.is_empty() || !wanted.is_empty() {
                 let mut command = as_root_in(build, suite, &wanted, &variables)?;
-                command
-                    .args(skipped.iter().map(|name| format!("--skip={name}")))
-                    .arg(MOSTLY_WAITING);
+                command.args(skipped.iter().map(|name| format!("--skip={name}"))).arg(ALL_AT_ONCE);
                 commands.push(command);
             }
         }
@@ -175,7 +183,20 @@ impl Chosen {
             progress::step(format_args!("In a lab with {}", self.lab.flags.join(" ")));
         }
         let _lab = (!keep).then(|| Session::with_lab(&flags)).transpose()?;
-        let outcomes: Vec<_> = commands.iter_mut().map(Run::run).collect();
+        let outcomes: Vec<_> = commands.iter_mut().map(run_scenarios).collect();
         outcomes.into_iter().collect()
     }
+}
+
+/// Leaves out the test runner's warnings of slow tests, as most are only waiting for their turn.
+fn run_scenarios(suite: &mut process::Command) -> Result<()> {
+    let mut child = suite.stdout(Stdio::piped()).spawn()?;
+    for line in BufReader::new(child.stdout.take().expect("it is piped")).lines() {
+        let line = line?;
+        if !line.ends_with("has been running for over 60 seconds") {
+            println!("{line}");
+        }
+    }
+    ensure!(child.wait()?.success(), "scenarios failed");
+    Ok(())
 }

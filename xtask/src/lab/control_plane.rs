@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::daemon::Daemon;
 use super::paths::credential;
-use super::{API_PORT, Family, Host, admin_kubeconfig, credentials};
+use super::{API_PORT, Fabric, Family, Host, admin_kubeconfig, credentials};
 use crate::process::{Run, wait_until};
 
 pub(super) const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:10:96::/112";
@@ -51,7 +51,10 @@ pub(super) fn start() -> Result<()> {
         path_flag("root-ca-file", &credentials::certificate()),
         path_flag("flex-volume-plugin-dir", &Host::Control.dir().join("volume-plugins")),
     ];
-    launch(CONTROLLER_MANAGER, client.clone().into_iter().chain(manager))?;
+    // A scenario on this fabric waits for a node to become NotReady, which takes 50 s by default.
+    let grace =
+        (Fabric::current() == Fabric::Split).then(|| "--node-monitor-grace-period=16s".into());
+    launch(CONTROLLER_MANAGER, client.clone().into_iter().chain(manager).chain(grace))?;
     launch(SCHEDULER, client).map(drop)
 }
 

@@ -183,6 +183,8 @@ fn kubelet_config(dir: &Path) -> Value {
         "resolvConf": "",
         "makeIPTablesUtilChains": false,
         "registryPullQPS": 0,
+        // The Lease is renewed four times in this period, which must fit the split fabric's grace.
+        "nodeLeaseDurationSeconds": 16,
         // The API server has no client certificate for `logs` and `exec`.
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},

@@ -1,5 +1,8 @@
 //! Reading and writing a packet's headers, the same way in XDP and in TC.
 
+#[macro_use]
+mod verified_once;
+
 pub mod checksum;
 mod context;
 mod frame;
