@@ -1,4 +1,4 @@
-# Generated from api/src by `REGENERATE=1 cargo test -p lodestone-api`.
+# Generated from api/src by `REGENERATE=1 cargo xtask test unit`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
