@@ -12,7 +12,7 @@ struct Arguments {
     #[arg(long, global = true, default_value = "/sys/fs/bpf/lodestone")]
     pin_dir: PathBuf,
     #[command(flatten)]
-    log: lodestone_telemetry::log::Options,
+    log: lodestone_telemetry::log::LogOptions,
     #[command(subcommand)]
     command: Command,
 }
@@ -20,9 +20,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Follows the controller. Traffic goes on flowing after the agent exits.
-    Run(run::Options),
+    Run(run::RunOptions),
     /// Removes every program, map, rule and CNI change from this node.
-    Cleanup(cleanup::Options),
+    Cleanup(cleanup::CleanupOptions),
     /// Prints part of this node's state as JSON, for `kubectl publicip`.
     #[command(subcommand)]
     Inspect(inspect::Topic),

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::{Family, NextHops};
+use crate::{IpFamily, NextHops};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -21,16 +21,16 @@ pub struct Config {
 
 impl Config {
     /// The families that we may have a next hop for.
-    pub(crate) fn families(&self) -> Vec<Family> {
-        Family::BOTH.into_iter().filter(|family| self.next_hop(*family, true).is_some()).collect()
+    pub(crate) fn families(&self) -> Vec<IpFamily> {
+        IpFamily::BOTH.into_iter().filter(|family| self.next_hop(*family, true).is_some()).collect()
     }
 
     pub(crate) fn next_hop(
         &self,
-        family: Family,
+        family: IpFamily,
         peer_takes_ipv4_over_ipv6: bool,
     ) -> Option<IpAddr> {
-        if family == Family::V6 || (self.over_ipv6 && peer_takes_ipv4_over_ipv6) {
+        if family == IpFamily::V6 || (self.over_ipv6 && peer_takes_ipv4_over_ipv6) {
             self.next_hops.global_v6()
         } else {
             self.next_hops.v4.map(IpAddr::V4)

@@ -2,7 +2,7 @@
 //! the time go in, bytes and deadlines come out.
 //!
 //! ```text
-//! routes ─▶ Rib ─▶ Session ◀─▶ one TCP connection      bfd::Session ◀─▶ control packets
+//! routes ─▶ Rib ─▶ Session ◀─▶ one TCP connection      bfd::BfdSession ◀─▶ control packets
 //! ```
 //!
 //! A [`Rib`] lasts as long as its peer is configured, and a [`Session`] as long as its connection.
@@ -19,5 +19,5 @@ pub use config::Config;
 pub use failure::Failure;
 pub use message::notification::Notification;
 pub use rib::Rib;
-pub use route::{Attributes, Family, NextHops};
+pub use route::{Attributes, IpFamily, NextHops};
 pub use session::{Session, State};

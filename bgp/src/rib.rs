@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::{Attributes, Family};
+use crate::{Attributes, IpFamily};
 
 /// What the prefixes of one UPDATE have in common. Withdrawals have no attributes, and sort first.
-pub(crate) type Group = (Option<Arc<Attributes>>, Family);
+pub(crate) type Group = (Option<Arc<Attributes>>, IpFamily);
 
 /// Holds only the latest state of each prefix, and no queue of changes, so a peer that stops
 /// reading cannot make memory grow.
@@ -16,7 +16,7 @@ pub(crate) type Group = (Option<Arc<Attributes>>, Family);
 pub struct Rib {
     desired: HashMap<IpNet, Arc<Attributes>>,
     /// The families that the present session carries.
-    families: BTreeSet<Family>,
+    families: BTreeSet<IpFamily>,
     sent: HashSet<IpNet>,
     unsent: BTreeMap<Group, BTreeSet<IpNet>>,
     version: u64,
@@ -33,7 +33,7 @@ impl Rib {
             return;
         }
         self.version += 1;
-        let family = Family::of(&prefix);
+        let family = IpFamily::of(&prefix);
         let outdated = (before, family);
         if self.unsent.get_mut(&outdated).is_some_and(|set| set.remove(&prefix) && set.is_empty()) {
             self.unsent.remove(&outdated);
@@ -59,18 +59,18 @@ impl Rib {
     }
 
     /// Starts over, for a new session.
-    pub(crate) fn open(&mut self, families: BTreeSet<Family>) {
+    pub(crate) fn open(&mut self, families: BTreeSet<IpFamily>) {
         self.sent.clear();
         self.unsent.clear();
         self.families = families;
-        Family::BOTH.into_iter().for_each(|family| self.repeat(family));
+        IpFamily::BOTH.into_iter().for_each(|family| self.repeat(family));
     }
 
-    pub(crate) fn repeat(&mut self, family: Family) {
+    pub(crate) fn repeat(&mut self, family: IpFamily) {
         if !self.families.contains(&family) {
             return;
         }
-        for (prefix, attributes) in self.desired.iter().filter(|(p, _)| Family::of(p) == family) {
+        for (prefix, attributes) in self.desired.iter().filter(|(p, _)| IpFamily::of(p) == family) {
             self.unsent.entry((Some(attributes.clone()), family)).or_default().insert(*prefix);
         }
     }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::message::open::{self, Open};
 use crate::message::update::Writer;
-use crate::message::{self, Kind, received};
-use crate::{Config, Failure, Family, Notification, Rib};
+use crate::message::{self, MessageType, received};
+use crate::{Config, Failure, IpFamily, Notification, Rib};
 
 /// How long to wait for the peer's OPEN.
 const OPEN_TIME: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub struct Session {
     progressed_at: Instant,
     owes_end_of_rib: bool,
     /// Families that the peer has asked for again.
-    refreshes: BTreeSet<Family>,
+    refreshes: BTreeSet<IpFamily>,
     input: Vec<u8>,
     output: Vec<u8>,
 }
@@ -70,7 +70,7 @@ impl Session {
         self.is_graceful
     }
 
-    pub fn families(&self) -> BTreeSet<Family> {
+    pub fn families(&self) -> BTreeSet<IpFamily> {
         self.writer.iter().flat_map(|writer| writer.next_hops.keys().copied()).collect()
     }
 
@@ -160,21 +160,23 @@ impl Session {
         }
     }
 
-    fn handle(&mut self, kind: Kind, body: &[u8], rib: &mut Rib) -> Result<(), Failure> {
+    fn handle(&mut self, kind: MessageType, body: &[u8], rib: &mut Rib) -> Result<(), Failure> {
         let unexpected = |error: Notification| Err(error.with(&[kind as u8]).into());
         match (self.state, kind) {
-            (_, Kind::Notification) => return Err(self.notified(Notification::read(body))),
-            (State::OpenSent, Kind::Open) => self.accept(&Open::read(body)?)?,
+            (_, MessageType::Notification) => return Err(self.notified(Notification::read(body))),
+            (State::OpenSent, MessageType::Open) => self.accept(&Open::read(body)?)?,
             (State::OpenSent, _) => return unexpected(Notification::UNEXPECTED_IN_OPEN_SENT),
-            (State::OpenConfirm, Kind::Keepalive) => {
+            (State::OpenConfirm, MessageType::Keepalive) => {
                 self.state = State::Established;
                 rib.open(self.families());
             }
             (State::OpenConfirm, _) => return unexpected(Notification::UNEXPECTED_IN_OPEN_CONFIRM),
-            (_, Kind::Open) => return unexpected(Notification::UNEXPECTED_IN_ESTABLISHED),
-            (_, Kind::Keepalive) => {}
-            (_, Kind::Update) => received::check(body)?,
-            (_, Kind::RouteRefresh) => self.refreshes.extend(message::refreshed_family(body)),
+            (_, MessageType::Open) => return unexpected(Notification::UNEXPECTED_IN_ESTABLISHED),
+            (_, MessageType::Keepalive) => {}
+            (_, MessageType::Update) => received::check(body)?,
+            (_, MessageType::RouteRefresh) => {
+                self.refreshes.extend(message::refreshed_family(body))
+            }
         }
         Ok(())
     }

@@ -71,8 +71,8 @@ impl ConnectionFlags {
     }
 }
 
-pub trait Object: Resource + Clone + Debug + DeserializeOwned {}
-impl<K: Resource + Clone + Debug + DeserializeOwned> Object for K {}
+pub trait KubeObject: Resource + Clone + Debug + DeserializeOwned {}
+impl<K: Resource + Clone + Debug + DeserializeOwned> KubeObject for K {}
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -98,11 +98,11 @@ impl Cluster {
     }
 }
 
-pub async fn list<K: Object>(api: &Api<K>) -> kube::Result<Vec<K>> {
+pub async fn list<K: KubeObject>(api: &Api<K>) -> kube::Result<Vec<K>> {
     select(api, ListParams::default()).await
 }
 
-pub async fn select<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
+pub async fn select<K: KubeObject>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
     let (mut params, mut all) = (params.limit(PAGE_SIZE), Vec::new());
     loop {
         let page = api.list(&params).await?;
@@ -116,11 +116,11 @@ pub async fn select<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result
 
 /// Lists from the API server's cache, which is several times faster than an older etcd. The result
 /// may be a moment stale, so it is only for display, never for a decision.
-pub async fn list_cached<K: Object>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
+pub async fn list_cached<K: KubeObject>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
     Ok(api.list(&params.match_any()).await?.items)
 }
 
-pub async fn merge<K: Object>(api: &Api<K>, name: &str, patch: Value) -> kube::Result<K> {
+pub async fn merge<K: KubeObject>(api: &Api<K>, name: &str, patch: Value) -> kube::Result<K> {
     let params =
         PatchParams { field_manager: Some("kubectl-publicip".into()), ..Default::default() };
     api.patch(name, &params, &Patch::Merge(patch)).await

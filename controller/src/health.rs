@@ -36,7 +36,7 @@ pub struct Metrics {
 /// A request to the leader's engine. Any answer, even an empty one, shows that the engine runs.
 pub struct Question {
     pub wants_inventory: bool,
-    pub answer: oneshot::Sender<Vec<metrics::Family>>,
+    pub answer: oneshot::Sender<Vec<metrics::MetricFamily>>,
 }
 
 impl Metrics {
@@ -58,7 +58,7 @@ impl Metrics {
     }
 
     /// Asks the engine. A replica that does not lead has none, and gets an empty answer.
-    async fn ask(&self, wants_inventory: bool) -> Result<Vec<metrics::Family>, Failure> {
+    async fn ask(&self, wants_inventory: bool) -> Result<Vec<metrics::MetricFamily>, Failure> {
         let (engine, (answer, answered)) = (self.engine.borrow().clone(), oneshot::channel());
         let exchange = async {
             engine?.send(Question { wants_inventory, answer }).await.ok()?;
@@ -90,7 +90,7 @@ impl Metrics {
 }
 
 #[derive(Debug)]
-struct InventoryMetrics(Vec<metrics::Family>);
+struct InventoryMetrics(Vec<metrics::MetricFamily>);
 
 impl Collector for InventoryMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {

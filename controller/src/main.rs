@@ -110,7 +110,7 @@ struct Args {
     #[arg(long, default_value = lodestone_proto::provisioner::SOCKET_DIR)]
     provisioner_dir: PathBuf,
     #[command(flatten)]
-    log: lodestone_telemetry::log::Options,
+    log: lodestone_telemetry::log::LogOptions,
     /// Only finishes an uninstall: removes the taint that waits for an agent from every node, and
     /// waits until this DaemonSet is ready on all its nodes.
     #[arg(long, value_name = "DAEMON_SET")]

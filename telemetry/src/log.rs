@@ -6,7 +6,7 @@ use tracing_subscriber::EnvFilter;
 
 #[derive(clap::Args)]
 #[group(id = "log")]
-pub struct Options {
+pub struct LogOptions {
     /// How each record of the log is written.
     #[arg(long, global = true, env = "LOG_FORMAT", default_value = "text", ignore_case = true)]
     log_format: Format,
@@ -21,7 +21,7 @@ enum Format {
 /// The target of the records of who had which address. No filter hides them.
 pub const AUDIT: &str = "audit";
 
-impl Options {
+impl LogOptions {
     pub fn start(&self) {
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
         let filter = filter.add_directive(format!("{AUDIT}=info").parse().expect("it is valid"));

@@ -13,11 +13,11 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 pub type Series = (Vec<(&'static str, String)>, u64);
 
 /// One metric: its name, its type, its line of help and its series.
-pub type Family = (&'static str, MetricType, &'static str, Vec<Series>);
+pub type MetricFamily = (&'static str, MetricType, &'static str, Vec<Series>);
 
 pub fn encode_family(
     encoder: &mut DescriptorEncoder<'_>,
-    (name, kind, help, series): &Family,
+    (name, kind, help, series): &MetricFamily,
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
     for (labels, value) in series {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::lab::{Family, Host, Lab, Options};
 use crate::process::{PATIENCE, Run, command, wait_until};
-use crate::session::{Session, lab_command};
+use crate::session::{LabGuard, lab_command};
 use crate::{image, progress, setup, workspace};
 
 const EXAMPLES: &str = "deploy/examples";
@@ -25,7 +25,7 @@ pub fn run() -> Result<()> {
     setup::run()?;
     let options = Options::default();
     let build = image::build(options.images(), options.profile(), &[])?;
-    let (lab, xtask) = (Session::with_lab(&[])?, lab_command()?);
+    let (lab, xtask) = (LabGuard::with_lab(&[])?, lab_command()?);
     let words = |more: &[&str]| {
         let own = [xtask.get_program()].into_iter().chain(xtask.get_args()).map(OsString::from);
         own.chain(more.iter().map(OsString::from)).collect::<Vec<_>>()

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use xtask::lab::{Host, Lab, Options};
 use xtask::process::{Run, as_root, is_root};
-use xtask::session::{self, Session};
+use xtask::session::{self, LabGuard};
 use xtask::{check, demo, dist, image, progress, setup};
 
 #[derive(Parser)]
@@ -98,7 +98,7 @@ fn bench(arguments: Vec<OsString>) -> Result<()> {
     setup::run()?;
     let options = Options { release: true, ..Options::default() };
     let build = image::build(options.images(), options.profile(), &["bench"])?;
-    let _session = Session::begin()?;
+    let _session = LabGuard::begin()?;
     as_root(build.binary("bench")?).args(arguments).run()
 }
 

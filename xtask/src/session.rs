@@ -27,9 +27,9 @@ pub fn lab_command() -> Result<Command> {
 }
 
 /// A guard that removes any lab when it is dropped, also after an error or Ctrl-C.
-pub struct Session(());
+pub struct LabGuard(());
 
-impl Session {
+impl LabGuard {
     /// Begins a session. Fails if a lab is running, because the guard would remove someone else's
     /// lab.
     pub fn begin() -> Result<Self> {
@@ -46,7 +46,7 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for LabGuard {
     fn drop(&mut self) {
         // This bypasses `Run`, which refuses to start anything after an interrupt.
         let status = lab_command().and_then(|mut lab| Ok(lab.arg("down").status()?));

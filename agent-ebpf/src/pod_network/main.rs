@@ -30,7 +30,7 @@ use aya_ebpf::maps::lpm_trie::Key;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap};
 use aya_ebpf::programs::TcContext;
 
-use packet::{Flow, Packet};
+use packet::{FiveTuple, ParsedPacket};
 use pod::{Address, Pod};
 
 /// How a flow began, which its later packets must match.
@@ -54,14 +54,14 @@ static INSIDE: LpmTrie<Address, u8> = LpmTrie::with_max_entries(256, 0);
 static PODS: HashMap<Address, Pod> = HashMap::with_max_entries(1024, 0);
 /// Each flow is keyed as its pod sends it.
 #[map]
-static FLOWS: LruHashMap<Flow, Origin> = LruHashMap::with_max_entries(65536, 0);
+static FLOWS: LruHashMap<FiveTuple, Origin> = LruHashMap::with_max_entries(65536, 0);
 /// The pod behind each masqueraded flow, which is keyed as its replies arrive.
 #[map]
-static MASQUERADED: LruHashMap<Flow, Address> = LruHashMap::with_max_entries(65536, 0);
+static MASQUERADED: LruHashMap<FiveTuple, Address> = LruHashMap::with_max_entries(65536, 0);
 
 #[classifier]
 fn from_pod(ctx: TcContext) -> i32 {
-    let Some(packet) = Packet::parse(&ctx) else { return TC_ACT_OK };
+    let Some(packet) = ParsedPacket::parse(&ctx) else { return TC_ACT_OK };
     let (flow, stays_inside) = (&packet.flow, is_inside(packet.flow.dst));
     if packet.is_ndp && stays_inside {
         return TC_ACT_OK;
@@ -83,7 +83,7 @@ fn from_pod(ctx: TcContext) -> i32 {
 /// Sees only what came through the stack.
 #[classifier]
 fn to_pod(ctx: TcContext) -> i32 {
-    if let Some(packet) = Packet::parse(&ctx) {
+    if let Some(packet) = ParsedPacket::parse(&ctx) {
         track(&packet.flow.reversed(), packet.opens, Origin::Stack);
     }
     TC_ACT_OK
@@ -91,7 +91,7 @@ fn to_pod(ctx: TcContext) -> i32 {
 
 #[classifier]
 fn to_uplink(ctx: TcContext) -> i32 {
-    let Some(mut packet) = Packet::parse(&ctx) else { return TC_ACT_OK };
+    let Some(mut packet) = ParsedPacket::parse(&ctx) else { return TC_ACT_OK };
     let pod = packet.flow.src;
     if PODS.get_ptr(&pod).is_none() {
         // The node may be using a port that a pod has finished with.
@@ -111,7 +111,7 @@ fn to_uplink(ctx: TcContext) -> i32 {
 
 #[classifier]
 fn from_uplink(ctx: TcContext) -> i32 {
-    let Some(mut packet) = Packet::parse(&ctx) else { return TC_ACT_OK };
+    let Some(mut packet) = ParsedPacket::parse(&ctx) else { return TC_ACT_OK };
     if !packet.opens
         && let Some(pod) = copied!(MASQUERADED, &packet.flow)
         && packet.set_destination(&ctx, pod).is_none()
@@ -139,7 +139,7 @@ fn from_uplink(ctx: TcContext) -> i32 {
 
 /// The origin of `flow`, which becomes `origin` if the flow is new or opens again.
 #[inline(always)]
-fn track(flow: &Flow, opens: bool, origin: Origin) -> Origin {
+fn track(flow: &FiveTuple, opens: bool, origin: Origin) -> Origin {
     copied!(FLOWS, flow).filter(|_| !opens).unwrap_or_else(|| {
         let _ = FLOWS.insert(flow, &origin, 0);
         origin
@@ -149,10 +149,10 @@ fn track(flow: &Flow, opens: bool, origin: Origin) -> Origin {
 /// Sends a packet to the link that its route names. `None` leaves it to the stack, which delivers
 /// it to the node or answers with an ICMP error.
 #[inline(always)]
-fn route(ctx: &TcContext, packet: &Packet) -> Option<i32> {
+fn route(ctx: &TcContext, packet: &ParsedPacket) -> Option<i32> {
     const AF_INET: u8 = 2;
     const AF_INET6: u8 = 10;
-    let Flow { src, dst, .. } = packet.flow;
+    let FiveTuple { src, dst, .. } = packet.flow;
     // SAFETY: the structure is all numbers.
     let mut query: bpf_fib_lookup = unsafe { core::mem::zeroed() };
     query.ifindex = link(ctx);

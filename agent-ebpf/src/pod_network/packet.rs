@@ -18,11 +18,11 @@ const ICMPV6: u8 = 58;
 
 /// The ports of fragmented datagrams, which only a first fragment has. Its ID stands in the key.
 #[map]
-static FRAGMENTS: LruHashMap<Flow, [u16; 2]> = LruHashMap::with_max_entries(1024, 0);
+static FRAGMENTS: LruHashMap<FiveTuple, [u16; 2]> = LruHashMap::with_max_entries(1024, 0);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Flow {
+pub struct FiveTuple {
     pub src: Address,
     pub dst: Address,
     /// An echo has its ID for both. Other protocols than TCP and UDP have zeros.
@@ -30,7 +30,7 @@ pub struct Flow {
     pub protocol: u32,
 }
 
-impl Flow {
+impl FiveTuple {
     #[inline(always)]
     pub fn reversed(&self) -> Self {
         Self { src: self.dst, dst: self.src, ports: [self.ports[1], self.ports[0]], ..*self }
@@ -44,8 +44,8 @@ impl Flow {
 }
 
 #[derive(Default)]
-pub struct Packet {
-    pub flow: Flow,
+pub struct ParsedPacket {
+    pub flow: FiveTuple,
     pub is_v6: bool,
     /// Whether it is TCP, UDP or an echo.
     pub has_ports: bool,
@@ -56,7 +56,7 @@ pub struct Packet {
     checksum: usize,
 }
 
-impl Packet {
+impl ParsedPacket {
     /// `None` for all but IP.
     #[inline(always)]
     pub fn parse(ctx: &TcContext) -> Option<Self> {
@@ -87,7 +87,7 @@ impl Packet {
             _ => return None,
         }
         flow.protocol = protocol.into();
-        let datagram = Flow { ports: id, ..*flow };
+        let datagram = FiveTuple { ports: id, ..*flow };
         if offset == 0 {
             packet.has_ports = packet.read_transport(ctx, protocol, transport).is_some();
             if more && packet.has_ports {

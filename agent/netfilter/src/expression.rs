@@ -21,11 +21,11 @@ const FIB_BY_DESTINATION: u32 = 2;
 const LOOKUP_INVERTED: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Family {
+pub struct IpVersion {
     pub ipv6: bool,
 }
 
-impl Family {
+impl IpVersion {
     pub const BOTH: [Self; 2] = [Self { ipv6: false }, Self { ipv6: true }];
 
     pub fn address_bytes(self) -> usize {

@@ -14,7 +14,7 @@ use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterProtoFamily};
 
 use crate::expression::Rule;
-use crate::ruleset::{BASE_CHAINS, Element, Kind, Ruleset};
+use crate::ruleset::{BASE_CHAINS, Element, Ruleset, SetType};
 use crate::socket::{Netfilter, request};
 
 pub const TABLE: &str = "lodestone";
@@ -132,11 +132,11 @@ fn set(name: &str) -> Vec<SetAttribute> {
     vec![SetAttribute::Table(TABLE.into()), SetAttribute::Name(name.into())]
 }
 
-fn new_set(name: &str, kind: Kind, id: u32) -> Message {
+fn new_set(name: &str, kind: SetType, id: u32) -> Message {
     // The key types are the numbers by which `nft list` knows how to print the keys.
     let (key_type, bytes) = match kind {
-        Kind::Links => (20, size_of::<u32>()),
-        Kind::Addresses(family) | Kind::Ranges(family) => {
+        SetType::Links => (20, size_of::<u32>()),
+        SetType::Addresses(family) | SetType::Ranges(family) => {
             (if family.ipv6 { 8 } else { 7 }, family.address_bytes())
         }
     };
@@ -146,7 +146,7 @@ fn new_set(name: &str, kind: Kind, id: u32) -> Message {
         SetAttribute::KeyType(key_type),
         SetAttribute::KeyLen(bytes as u32),
     ]);
-    let has_ranges = matches!(kind, Kind::Ranges(_));
+    let has_ranges = matches!(kind, SetType::Ranges(_));
     attributes.extend(has_ranges.then_some(SetAttribute::Flags(SetFlags::Interval)));
     Message::NewSet(SetMessage { attributes })
 }

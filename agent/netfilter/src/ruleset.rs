@@ -28,7 +28,7 @@ use lodestone_ebpf::{CHECKED_PRIORITY, DropReason};
 use netlink_packet_netfilter::nftables::{InetHookNumber, MetaKey};
 
 use crate::expression::{
-    Family, Rule, accept, count_and_drop, equals, is_a_reply, is_for_another_host, is_in,
+    IpVersion, Rule, accept, count_and_drop, equals, is_a_reply, is_for_another_host, is_in,
     is_not_in, jump, meta, set_priority,
 };
 use crate::policy::{Addresses, Policy};
@@ -55,14 +55,14 @@ pub struct Ruleset {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum SetType {
     Links,
-    Addresses(Family),
-    Ranges(Family),
+    Addresses(IpVersion),
+    Ranges(IpVersion),
 }
 
 pub struct Set {
-    pub kind: Kind,
+    pub kind: SetType,
     pub elements: BTreeSet<Element>,
 }
 
@@ -70,11 +70,11 @@ pub struct Set {
 /// it.
 pub type Element = (Vec<u8>, Option<Vec<u8>>);
 
-pub fn pods_set(family: Family) -> String {
+pub fn pods_set(family: IpVersion) -> String {
     name("pods", family)
 }
 
-fn name(stem: &str, family: Family) -> String {
+fn name(stem: &str, family: IpVersion) -> String {
     format!("{stem}_v{}", if family.ipv6 { 6 } else { 4 })
 }
 
@@ -89,10 +89,10 @@ impl Ruleset {
     pub fn of(policy: &Policy) -> Self {
         let mut this = Self::default();
         let links = policy.uplinks.iter().map(|link| (link.to_ne_bytes().into(), None));
-        this.sets.insert(UPLINKS.into(), Set { kind: Kind::Links, elements: links.collect() });
+        this.sets.insert(UPLINKS.into(), Set { kind: SetType::Links, elements: links.collect() });
         this.chains.extend(DROPS.map(|reason| (reason.label(), Vec::new())));
 
-        for family in Family::BOTH {
+        for family in IpVersion::BOTH {
             let internal = this.add_ranges(name("internal", family), family, &policy.internal);
             this.add("scope", &[family.destination(), is_in(&internal), accept()]);
         }
@@ -101,11 +101,11 @@ impl Ruleset {
         this.add("leaving", &[is_a_reply(), accept()]);
         let unhooked = jump(DropReason::UnhookedLink.label());
         this.add("leaving", &[meta(MetaKey::Oif), is_not_in(UPLINKS), unhooked]);
-        Family::BOTH.into_iter().for_each(|family| this.add_pods(policy, family));
+        IpVersion::BOTH.into_iter().for_each(|family| this.add_pods(policy, family));
         this
     }
 
-    fn add_pods(&mut self, policy: &Policy, family: Family) {
+    fn add_pods(&mut self, policy: &Policy, family: IpVersion) {
         let pods = pods_set(family);
         self.addresses(&pods, family);
         let from_a_pod = || [family.source(), is_in(&pods)].concat();
@@ -134,7 +134,7 @@ impl Ruleset {
 
     /// Returns the set of the pods that have these destinations. The sets are named by a hash of
     /// the destinations, so a change to other pods does not rewrite them.
-    fn add_scope(&mut self, listed: &Addresses, family: Family) -> &mut BTreeSet<Element> {
+    fn add_scope(&mut self, listed: &Addresses, family: IpVersion) -> &mut BTreeSet<Element> {
         let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(listed);
         let pods = name(&format!("pods_{digest:016x}"), family);
         if !self.sets.contains_key(&pods) {
@@ -149,12 +149,12 @@ impl Ruleset {
         self.chains.entry(chain).or_default().push(parts.concat());
     }
 
-    fn addresses(&mut self, set: &str, family: Family) -> &mut BTreeSet<Element> {
-        let empty = Set { kind: Kind::Addresses(family), elements: BTreeSet::new() };
+    fn addresses(&mut self, set: &str, family: IpVersion) -> &mut BTreeSet<Element> {
+        let empty = Set { kind: SetType::Addresses(family), elements: BTreeSet::new() };
         &mut self.sets.entry(set.into()).or_insert(empty).elements
     }
 
-    fn add_ranges(&mut self, set: String, family: Family, addresses: &Addresses) -> String {
+    fn add_ranges(&mut self, set: String, family: IpVersion, addresses: &Addresses) -> String {
         let size = family.address_bytes();
         let highest = u128::MAX >> (128 - 8 * size);
         let key = |number: u128| number.to_be_bytes()[16 - size..].to_vec();
@@ -162,7 +162,7 @@ impl Ruleset {
             (key(*range.start()), (*range.end() < highest).then(|| key(range.end() + 1)))
         });
         let elements = elements.collect();
-        self.sets.insert(set.clone(), Set { kind: Kind::Ranges(family), elements });
+        self.sets.insert(set.clone(), Set { kind: SetType::Ranges(family), elements });
         set
     }
 }

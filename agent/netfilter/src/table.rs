@@ -11,7 +11,7 @@ use netlink_packet_netfilter::nftables::{
     NfTablesMessage as Message, RuleAttribute, RuleMessage, SetElementList, SetElementMessage,
 };
 
-use crate::expression::{Family, Rule};
+use crate::expression::{IpVersion, Rule};
 use crate::messages::{
     TABLE, changes, commit, counter, delete_table, elements, inet, new_chain, table,
 };
@@ -81,7 +81,8 @@ impl Table {
                 let set = pods_set(family);
                 self.count_elements(&set) == written.sets[&set].elements.len()
             };
-            written.chains.iter().all(has_its_rules) && Family::BOTH.into_iter().all(has_its_pods)
+            written.chains.iter().all(has_its_rules)
+                && IpVersion::BOTH.into_iter().all(has_its_pods)
         });
     }
 
@@ -157,7 +158,7 @@ pub fn remove() -> Result<()> {
 
 /// Hands a pod's address back to the CNI's masquerade. Fails if the table lacks the address.
 pub fn forget_pod(ip: IpAddr) -> Result<()> {
-    let set = pods_set(Family { ipv6: ip.is_ipv6() });
+    let set = pods_set(IpVersion { ipv6: ip.is_ipv6() });
     let messages = elements(&set, vec![&(octets(ip), None)], Message::DeleteSetElement);
     commit(&Netfilter::open()?, messages)
 }

@@ -19,7 +19,7 @@ use self::next_hops::TunnelNextHops;
 pub use self::uplinks::{HookChoice, Uplinks};
 use crate::attract::{Announcer, AnnouncingLink};
 use crate::controller::{Delivery, Replies};
-use crate::datapath::{self, Displaced, Hook, Hooks};
+use crate::datapath::{self, AttachedHook, Displaced, Hooks};
 use crate::host::Host;
 use crate::liveness::{self, View};
 use crate::pods::{self, Pods};
@@ -165,7 +165,7 @@ impl Agent {
         let hooked = self.uplinks.hooked(host);
         let sandboxes = self.pods.prepare(host, &self.hooks, &mut self.programmer)?;
 
-        let with_xdp = self.uplinks.hooks().filter(|(_, hook)| **hook == Hook::Xdp);
+        let with_xdp = self.uplinks.hooks().filter(|(_, hook)| **hook == AttachedHook::Xdp);
         let with_xdp: BTreeSet<_> = with_xdp.map(|(index, _)| index).collect();
         let local = LocalState {
             hooked: hooked.clone(),

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use lodestone_ebpf::{Mac, Notification};
 use lodestone_proto::agent as wire;
 
-use crate::datapath::{Hook, Hooks, NoXdp};
+use crate::datapath::{AttachedHook, Hooks, NoXdp};
 use crate::host::{Host, HostLink};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -36,7 +36,7 @@ pub struct Uplinks {
     retries: BTreeSet<u32>,
     selected: BTreeSet<u32>,
     routers: BTreeMap<u32, Mac>,
-    attempts: BTreeMap<u32, (HookRequest, Result<Hook, String>)>,
+    attempts: BTreeMap<u32, (HookRequest, Result<AttachedHook, String>)>,
 }
 
 impl Uplinks {
@@ -74,7 +74,8 @@ impl Uplinks {
 
     /// The links on which another XDP program sees each packet before we do.
     pub fn behind_foreign_xdp(&self) -> impl Iterator<Item = u32> {
-        let is_behind = |hook: &Hook| *hook == Hook::Tc { why: NoXdp::ForeignProgram };
+        let is_behind =
+            |hook: &AttachedHook| *hook == AttachedHook::Tc { why: NoXdp::ForeignProgram };
         self.hooks().filter(move |(_, hook)| is_behind(hook)).map(|(link, _)| link)
     }
 
@@ -117,8 +118,10 @@ impl Uplinks {
                 let result = result.map_err(|error| format!("{error:#}"));
                 match &result {
                     same if earlier.is_some_and(|(_, then)| then == same) => {}
-                    Ok(Hook::Xdp) => tracing::info!(link = link.name, "hooked in XDP"),
-                    Ok(Hook::Tc { why }) => tracing::info!(link = link.name, "hooked in TC: {why}"),
+                    Ok(AttachedHook::Xdp) => tracing::info!(link = link.name, "hooked in XDP"),
+                    Ok(AttachedHook::Tc { why }) => {
+                        tracing::info!(link = link.name, "hooked in TC: {why}")
+                    }
                     Err(error) => tracing::error!(link = link.name, "{error}"),
                 }
                 self.attempts.insert(link.index, (request, result));
@@ -127,7 +130,7 @@ impl Uplinks {
         Ok(())
     }
 
-    pub fn hooks(&self) -> impl Iterator<Item = (u32, &Hook)> {
+    pub fn hooks(&self) -> impl Iterator<Item = (u32, &AttachedHook)> {
         self.attempts
             .iter()
             .filter_map(|(index, (_, result))| Some((*index, result.as_ref().ok()?)))
@@ -162,8 +165,8 @@ impl Uplinks {
         let links = host.links.values().filter(matters).map(|link| {
             let (hook, hook_reason) = match self.attempts.get(&link.index).map(|(_, result)| result)
             {
-                Some(Ok(Hook::Xdp)) => (wire::Hook::Xdp, String::new()),
-                Some(Ok(Hook::Tc { why })) => (wire::Hook::Tc, why.to_string()),
+                Some(Ok(AttachedHook::Xdp)) => (wire::Hook::Xdp, String::new()),
+                Some(Ok(AttachedHook::Tc { why })) => (wire::Hook::Tc, why.to_string()),
                 Some(Err(why)) => (wire::Hook::None, why.clone()),
                 None => (wire::Hook::None, String::new()),
             };

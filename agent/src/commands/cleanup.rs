@@ -7,12 +7,12 @@ use anyhow::Result;
 use crate::{datapath, pods};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct CleanupOptions {
     #[command(flatten)]
-    pods: pods::Options,
+    pods: pods::PodOptions,
 }
 
-pub fn run(options: &Options, pin_dir: &Path) -> Result<()> {
+pub fn run(options: &CleanupOptions, pin_dir: &Path) -> Result<()> {
     let _lock = options.pods.lock_node()?;
     options.pods.uninstall()?;
     datapath::remove(pin_dir)?;

@@ -27,7 +27,7 @@ const QUEUED_UPDATES: usize = 64;
 const QUEUED_POD_EVENTS: usize = 1024;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct RunOptions {
     /// This node's name in Kubernetes.
     #[arg(long, env = "NODE_NAME")]
     node_name: String,
@@ -45,12 +45,12 @@ pub struct Options {
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
-    pods: pods::Options,
+    pods: pods::PodOptions,
 }
 
 // The loop has the main thread to itself, so its system calls hold up no stream.
 #[tokio::main(worker_threads = 1)]
-pub async fn run(options: Options, pin_dir: &Path) -> Result<()> {
+pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
     preflight::check()?;
     let _lock = options.pods.lock_node()?;
     let mut terminate = signal(SignalKind::terminate())?;

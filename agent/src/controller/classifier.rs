@@ -18,13 +18,13 @@ const CLASSIFY_TIMEOUT: Duration = Duration::from_secs(3);
 const CHANGE_OF_LEADER: Duration = Duration::from_secs(30);
 
 /// The channel to the leader, or the time since which there has been none.
-pub type Leader = Result<Channel, Instant>;
+pub type LeaderChannel = Result<Channel, Instant>;
 
 #[derive(Clone)]
 pub struct Classifier {
     pub(super) discovery_dir: PathBuf,
     pub(super) token_file: PathBuf,
-    pub(super) leader: watch::Receiver<Leader>,
+    pub(super) leader: watch::Receiver<LeaderChannel>,
 }
 
 impl Classifier {

@@ -18,7 +18,7 @@ use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::transport::Channel;
 
 pub use self::classifier::Classifier;
-use self::classifier::Leader;
+use self::classifier::LeaderChannel;
 use self::connection::{authorized, connect, discover};
 use crate::util::Backoff;
 
@@ -53,7 +53,7 @@ pub struct Client {
     token_file: PathBuf,
     facts: watch::Receiver<Facts>,
     deliveries: mpsc::Sender<Delivery>,
-    leader: watch::Sender<Leader>,
+    leader: watch::Sender<LeaderChannel>,
     /// The highest epoch seen, by which a deposed leader is recognised.
     epoch: u64,
     /// Tried along with the listed replicas, as the kubelet is slow to refresh that list.

@@ -23,7 +23,7 @@ use aya::{Ebpf, EbpfLoader};
 
 pub use self::clock::now;
 pub use self::counters::Counters;
-pub(crate) use self::hooks::{Displaced, Hook, Hooks, NoXdp};
+pub(crate) use self::hooks::{AttachedHook, Displaced, Hooks, NoXdp};
 use self::maps::possible_cpus;
 pub use self::maps::{Fill, Limits, Migration, UntypedMap, maps_dir};
 pub(crate) use self::maps::{Walk, entries, names, take_map};

@@ -31,7 +31,7 @@ use self::guard::Guard;
 use self::hook_calls::{Evidence, HookCalls};
 use self::install::Installer;
 use self::masquerade::MasqueradeExemption;
-pub use self::options::Options;
+pub use self::options::PodOptions;
 use self::registry::Registry;
 use crate::controller::Classifier;
 use crate::datapath::{self, Hooks};
@@ -63,7 +63,7 @@ pub struct Pods {
 
 impl Pods {
     pub fn start(
-        options: &Options,
+        options: &PodOptions,
         pin_dir: &Path,
         classifier: Classifier,
         events: mpsc::Sender<Event>,

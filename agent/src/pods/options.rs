@@ -14,7 +14,7 @@ use crate::util::files;
 
 #[derive(Clone, clap::Args)]
 #[group(id = "cni")]
-pub struct Options {
+pub struct PodOptions {
     #[command(flatten)]
     pub(super) directories: Directories,
     /// Where the runtime keeps each pod's CNI result.
@@ -25,7 +25,7 @@ pub struct Options {
     pub(super) state_dir: PathBuf,
 }
 
-impl Options {
+impl PodOptions {
     /// The pods that the container runtime has on record.
     pub(crate) fn sandboxes(&self, host: &Host) -> Sandboxes {
         let mut registry = Registry::new(self.cni_results_dir.clone());

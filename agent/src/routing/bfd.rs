@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lodestone_bgp::bfd::{Config, Packet, Session, State};
+use lodestone_bgp::bfd::{BfdSession, BfdState, Config, ControlPacket};
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
@@ -20,7 +20,7 @@ const ADMIN_DOWN_REPEATS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Health {
-    pub state: State,
+    pub state: BfdState,
     pub failures: u64,
 }
 
@@ -33,13 +33,13 @@ pub struct BfdHandle {
 
 struct BfdTask {
     ends: SessionEnds,
-    session: Session,
+    session: BfdSession,
     receiver: UdpSocket,
     sender: std::net::UdpSocket,
     source_port: u16,
     offload: Arc<BfdOffload>,
     /// The packet that the programs answer with, while the session is offloaded.
-    answer: Option<Packet>,
+    answer: Option<ControlPacket>,
 }
 
 impl BfdHandle {
@@ -54,9 +54,9 @@ impl BfdHandle {
         let source_port = sender.local_addr()?.port();
         let session = match &offloaded {
             Some(offloaded) => {
-                Session::resume(config, offloaded.ours, offloaded.theirs, offloaded.heard_at)
+                BfdSession::resume(config, offloaded.ours, offloaded.theirs, offloaded.heard_at)
             }
-            None => Session::new(config, random_discriminator()?),
+            None => BfdSession::new(config, random_discriminator()?),
         };
         let (configs, configured) = watch::channel(config);
         let (published, health) = watch::channel(Health { state: session.state(), failures: 0 });
@@ -115,7 +115,7 @@ impl BfdTask {
         let mut buffer = [0; u8::MAX as usize];
         for _ in 0..PACKETS_AT_A_TIME {
             let Ok(length) = self.receiver.try_recv(&mut buffer) else { break };
-            if let Some(packet) = Packet::read(&buffer[..length]) {
+            if let Some(packet) = ControlPacket::read(&buffer[..length]) {
                 self.session.receive(packet, Instant::now());
             }
         }
@@ -140,7 +140,7 @@ impl BfdTask {
         }
     }
 
-    fn send(&self, packet: Packet) {
+    fn send(&self, packet: ControlPacket) {
         // A packet that cannot be sent is a lost packet, which is what BFD is there to notice.
         let _ = self.sender.send_to(&packet.to_bytes(), self.ends.bfd_destination());
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData};
-use lodestone_bgp::bfd::Packet;
+use lodestone_bgp::bfd::ControlPacket;
 use lodestone_ebpf::{BfdSession, Port};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -24,8 +24,8 @@ pub struct BfdOffload {
 /// A session that is up.
 pub struct OffloadedSession {
     pub source_port: u16,
-    pub ours: Packet,
-    pub theirs: Packet,
+    pub ours: ControlPacket,
+    pub theirs: ControlPacket,
     pub heard_at: Instant,
 }
 
@@ -55,8 +55,8 @@ impl BfdOffload {
         let age = clock().saturating_sub(Duration::from_nanos(session.heard_at));
         Some(OffloadedSession {
             source_port: session.source_port.number(),
-            ours: Packet::read(bytemuck::bytes_of(&session.answer))?,
-            theirs: Packet::read(bytemuck::bytes_of(&session.heard))?,
+            ours: ControlPacket::read(bytemuck::bytes_of(&session.answer))?,
+            theirs: ControlPacket::read(bytemuck::bytes_of(&session.heard))?,
             heard_at: Instant::now().checked_sub(age)?,
         })
     }

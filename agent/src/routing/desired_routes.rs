@@ -193,9 +193,9 @@ mod tests {
 
     /// What the peer `tor` has been told.
     #[derive(Default)]
-    struct Router(BTreeSet<IpNet>);
+    struct RouterView(BTreeSet<IpNet>);
 
-    impl Router {
+    impl RouterView {
         fn after(
             &mut self,
             desired: &mut DesiredRoutes,
@@ -236,7 +236,7 @@ mod tests {
 
     #[test]
     fn a_route_needs_the_controllers_word_the_maps_and_this_nodes_name() {
-        let (mut router, desired) = (Router::default(), &mut DesiredRoutes::new("node1"));
+        let (mut router, desired) = (RouterView::default(), &mut DesiredRoutes::new("node1"));
         let addresses = vec![
             address("192.0.2.1", true, &[]),
             address("192.0.2.2", false, &[]),
@@ -259,7 +259,7 @@ mod tests {
 
     #[test]
     fn an_aggregate_lasts_as_long_as_an_address_within_it() {
-        let (mut router, desired) = (Router::default(), &mut DesiredRoutes::new("node1"));
+        let (mut router, desired) = (RouterView::default(), &mut DesiredRoutes::new("node1"));
         let aggregates = ["192.0.2.0/25", "192.0.2.128/25"];
         assert_eq!(router.after(desired, policy("node1", "tor", &aggregates), true), "{}");
         let set = |ip, announce| listing(vec![address(ip, announce, &[])]);

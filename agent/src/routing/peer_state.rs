@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use ipnet::IpNet;
-use lodestone_bgp::{Attributes, Family, Rib, Session, State};
+use lodestone_bgp::{Attributes, IpFamily, Rib, Session, State};
 use lodestone_proto::agent as wire;
 use tokio::sync::Notify;
 
@@ -77,7 +77,7 @@ impl Progress {
             report.established_at = now.as_secs().max(1);
             report.establishments += 1;
             report.graceful_restart = graceful;
-            [report.ipv4, report.ipv6] = Family::BOTH.map(|family| families.contains(&family));
+            [report.ipv4, report.ipv6] = IpFamily::BOTH.map(|family| families.contains(&family));
         }
         if session.has_sent(&self.rib) {
             self.sent_version = Some(self.rib.version());

@@ -75,7 +75,7 @@ impl Speaker {
                 _ = self.plans.changed() => return backoff.reset(),
                 health = next_health(&mut self.bfd_handle) => {
                     self.report_bfd();
-                    if health.state == bfd::State::Up {
+                    if health.state == bfd::BfdState::Up {
                         return backoff.reset();
                     }
                 }
@@ -238,12 +238,12 @@ fn end_session(session: &mut Session, plan: &PeerPlan, next: Option<&PeerPlan>) 
     }
 }
 
-fn reported(state: bfd::State) -> BfdState {
+fn reported(state: bfd::BfdState) -> BfdState {
     match state {
-        bfd::State::AdminDown => BfdState::AdminDown,
-        bfd::State::Down => BfdState::Down,
-        bfd::State::Init => BfdState::Init,
-        bfd::State::Up => BfdState::Up,
+        bfd::BfdState::AdminDown => BfdState::AdminDown,
+        bfd::BfdState::Down => BfdState::Down,
+        bfd::BfdState::Init => BfdState::Init,
+        bfd::BfdState::Up => BfdState::Up,
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use lodestone_ebpf::DropReason;
 use lodestone_proto::agent::Hook;
-use lodestone_telemetry::metrics::{Family, encode_family};
+use lodestone_telemetry::metrics::{MetricFamily, encode_family};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
@@ -64,7 +64,7 @@ impl Collector for Status {
             state.maps.values().map(series).collect()
         };
         let (counter, gauge) = (MetricType::Counter, MetricType::Gauge);
-        let families: [Family; _] = [
+        let families: [MetricFamily; _] = [
             ("packets", counter, "Packets of a public address", packets),
             ("bytes", counter, "Bytes of a public address, from the IP header on", bytes),
             ("drops", counter, "Packets dropped", drops),

@@ -21,12 +21,12 @@ use crate::util::lock;
 
 pub struct Status {
     counters: Counters,
-    state: Mutex<State>,
+    state: Mutex<StatusSnapshot>,
     last_turn: Mutex<Instant>,
 }
 
 #[derive(Clone, Default)]
-struct State {
+struct StatusSnapshot {
     ready: bool,
     uplinks: Vec<u32>,
     /// The packets that the agent or our nftables rules have dropped, by reason.
@@ -98,7 +98,7 @@ impl Status {
         self.state().ready
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, StatusSnapshot> {
         lock(&self.state)
     }
 }

@@ -4,5 +4,5 @@
 mod packet;
 mod session;
 
-pub use packet::{Diagnostic, Packet, State, Timers};
-pub use session::{Config, Session};
+pub use packet::{BfdState, ControlPacket, Diagnostic, Timers};
+pub use session::{BfdSession, Config};

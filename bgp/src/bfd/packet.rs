@@ -11,7 +11,7 @@ const DEMAND: u8 = 0x02;
 const MULTIPOINT: u8 = 0x01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum BfdState {
     AdminDown,
     Down,
     Init,
@@ -35,8 +35,8 @@ pub struct Timers {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Packet {
-    pub state: State,
+pub struct ControlPacket {
+    pub state: BfdState,
     pub diagnostic: Diagnostic,
     pub is_poll: bool,
     pub is_final: bool,
@@ -48,7 +48,7 @@ pub struct Packet {
     pub timers: Timers,
 }
 
-impl Packet {
+impl ControlPacket {
     pub const LENGTH: usize = 24;
 
     /// Returns `None` for a packet that section 6.8.6 discards in any session.
@@ -58,7 +58,8 @@ impl Packet {
         let word = |index: usize| u32::from_be_bytes(words[index]);
         let interval = |index| Duration::from_micros(word(index).into());
         let packet = Self {
-            state: [State::AdminDown, State::Down, State::Init, State::Up][usize::from(flags >> 6)],
+            state: [BfdState::AdminDown, BfdState::Down, BfdState::Init, BfdState::Up]
+                [usize::from(flags >> 6)],
             diagnostic: Diagnostic(first & 0x1f),
             is_poll: flags & POLL != 0,
             is_final: flags & FINAL != 0,
@@ -75,7 +76,7 @@ impl Packet {
             && flags & (AUTHENTICATED | MULTIPOINT) == 0
             && packet.my_discriminator != 0
             && (packet.your_discriminator != 0
-                || matches!(packet.state, State::Down | State::AdminDown));
+                || matches!(packet.state, BfdState::Down | BfdState::AdminDown));
         is_valid.then_some(packet)
     }
 

@@ -7,7 +7,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::{Diagnostic, Packet, State, Timers};
+use super::{BfdState, ControlPacket, Diagnostic, Timers};
 
 /// The shortest interval for a session that is not up.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,16 +24,16 @@ impl Config {
     }
 }
 
-pub struct Session {
+pub struct BfdSession {
     config: Config,
     discriminator: u32,
-    state: State,
+    state: BfdState,
     diagnostic: Diagnostic,
     timers: Timers,
     /// During a poll sequence, the timers that the peer may still be going by.
     earlier_timers: Option<Timers>,
     /// The peer's last packet, until the detection time passes.
-    heard: Option<(Packet, Instant)>,
+    heard: Option<(ControlPacket, Instant)>,
     /// When the last periodic packet went, and what share of the interval to wait after it.
     sent: Option<(Instant, f32)>,
     owes_final: bool,
@@ -41,13 +41,13 @@ pub struct Session {
     jitter: fastrand::Rng,
 }
 
-impl Session {
+impl BfdSession {
     /// The discriminator must be random, unique on this node, and not 0.
     pub fn new(config: Config, discriminator: u32) -> Self {
         Self {
             config,
             discriminator,
-            state: State::Down,
+            state: BfdState::Down,
             diagnostic: Diagnostic::NONE,
             timers: config.idle_timers(),
             earlier_timers: None,
@@ -60,15 +60,20 @@ impl Session {
     }
 
     /// Resumes a session that the offload has kept up by answering with `ours`.
-    pub fn resume(config: Config, ours: Packet, theirs: Packet, heard_at: Instant) -> Self {
+    pub fn resume(
+        config: Config,
+        ours: ControlPacket,
+        theirs: ControlPacket,
+        heard_at: Instant,
+    ) -> Self {
         let mut session = Self::new(config, ours.my_discriminator);
-        (session.state, session.timers) = (State::Up, ours.timers);
+        (session.state, session.timers) = (BfdState::Up, ours.timers);
         session.earlier_timers = ours.is_poll.then_some(ours.timers);
         session.on_offloaded_packet(theirs, heard_at);
         session
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> BfdState {
         self.state
     }
 
@@ -89,10 +94,10 @@ impl Session {
 
     /// Tells the peer that the session ends on purpose.
     pub fn shut_down(&mut self) {
-        self.enter(State::AdminDown, Diagnostic::ADMINISTRATIVELY_DOWN);
+        self.enter(BfdState::AdminDown, Diagnostic::ADMINISTRATIVELY_DOWN);
     }
 
-    pub fn receive(&mut self, packet: Packet, now: Instant) {
+    pub fn receive(&mut self, packet: ControlPacket, now: Instant) {
         if ![0, self.discriminator].contains(&packet.your_discriminator) {
             return;
         }
@@ -101,14 +106,15 @@ impl Session {
             self.earlier_timers = None;
         }
         match (self.state, packet.state) {
-            (State::AdminDown, _) => return,
-            (State::Init | State::Up, State::AdminDown) | (State::Up, State::Down) => {
-                self.has_failed |= packet.state == State::Down;
-                self.enter(State::Down, Diagnostic::NEIGHBOUR_SIGNALLED_DOWN);
+            (BfdState::AdminDown, _) => return,
+            (BfdState::Init | BfdState::Up, BfdState::AdminDown)
+            | (BfdState::Up, BfdState::Down) => {
+                self.has_failed |= packet.state == BfdState::Down;
+                self.enter(BfdState::Down, Diagnostic::NEIGHBOUR_SIGNALLED_DOWN);
             }
-            (State::Down, State::Down) => self.enter(State::Init, self.diagnostic),
-            (State::Down, State::Init) | (State::Init, State::Init | State::Up) => {
-                self.enter(State::Up, Diagnostic::NONE);
+            (BfdState::Down, BfdState::Down) => self.enter(BfdState::Init, self.diagnostic),
+            (BfdState::Down, BfdState::Init) | (BfdState::Init, BfdState::Init | BfdState::Up) => {
+                self.enter(BfdState::Up, Diagnostic::NONE);
             }
             _ => self.negotiate(),
         }
@@ -117,37 +123,37 @@ impl Session {
 
     /// If the session can be offloaded: the packet to answer with, the peer's last packet, and when
     /// that came.
-    pub fn to_offload(&self) -> Option<(Packet, Packet, Instant)> {
+    pub fn to_offload(&self) -> Option<(ControlPacket, ControlPacket, Instant)> {
         let (theirs, heard_at) = self.heard?;
-        let can_offload = self.state == State::Up && self.transmit_interval().is_some();
+        let can_offload = self.state == BfdState::Up && self.transmit_interval().is_some();
         can_offload.then(|| (self.packet(), theirs, heard_at))
     }
 
     /// Takes in a packet that the offload has answered. The session then sends only if the peer's
     /// next packet is late.
-    pub fn on_offloaded_packet(&mut self, packet: Packet, at: Instant) {
+    pub fn on_offloaded_packet(&mut self, packet: ControlPacket, at: Instant) {
         if self.heard.is_none_or(|(_, heard_at)| at > heard_at) {
             self.sent = Some((at, 1.25));
-            self.receive(Packet { is_poll: false, is_final: false, ..packet }, at);
+            self.receive(ControlPacket { is_poll: false, is_final: false, ..packet }, at);
         }
     }
 
-    /// When to call [`Session::poll`] if no packet comes.
+    /// When to call [`BfdSession::poll`] if no packet comes.
     pub fn deadline(&self) -> Option<Instant> {
         self.expires_at().into_iter().chain(self.transmit_at()).min()
     }
 
     /// Runs the timers. Call it after anything has happened, until it has no more to send.
-    pub fn poll(&mut self, now: Instant) -> Option<Packet> {
+    pub fn poll(&mut self, now: Instant) -> Option<ControlPacket> {
         if self.expires_at().is_some_and(|expiry| now >= expiry) {
             self.heard = None;
-            if matches!(self.state, State::Init | State::Up) {
-                self.has_failed |= self.state == State::Up;
-                self.enter(State::Down, Diagnostic::DETECTION_TIME_EXPIRED);
+            if matches!(self.state, BfdState::Init | BfdState::Up) {
+                self.has_failed |= self.state == BfdState::Up;
+                self.enter(BfdState::Down, Diagnostic::DETECTION_TIME_EXPIRED);
             }
         }
         if mem::take(&mut self.owes_final) {
-            return Some(Packet { is_poll: false, is_final: true, ..self.packet() });
+            return Some(ControlPacket { is_poll: false, is_final: true, ..self.packet() });
         }
         if self.sent.is_some() && self.transmit_at().is_none_or(|due| now < due) {
             return None;
@@ -157,20 +163,20 @@ impl Session {
         Some(self.packet())
     }
 
-    fn enter(&mut self, state: State, diagnostic: Diagnostic) {
+    fn enter(&mut self, state: BfdState, diagnostic: Diagnostic) {
         // Clearing `sent` makes the new state go out at once.
         (self.state, self.diagnostic, self.sent) = (state, diagnostic, None);
         self.negotiate();
     }
 
     fn negotiate(&mut self) {
-        let (State::Up, Some((peer, _))) = (self.state, self.heard) else {
+        let (BfdState::Up, Some((peer, _))) = (self.state, self.heard) else {
             (self.timers, self.earlier_timers) = (self.config.idle_timers(), None);
             return;
         };
         let theirs = peer.timers.desired_min_tx.max(peer.timers.required_min_rx);
         // Until the peer is up, it advertises its slow idle timers, which must not be adopted.
-        let theirs = if peer.state == State::Up { theirs } else { Duration::ZERO };
+        let theirs = if peer.state == BfdState::Up { theirs } else { Duration::ZERO };
         let interval = self.config.interval.max(theirs);
         let desired = Timers { desired_min_tx: interval, required_min_rx: interval };
         if self.earlier_timers.is_none() && desired != self.timers {
@@ -184,7 +190,7 @@ impl Session {
         let ours = self.timers.desired_min_tx.min(earlier.desired_min_tx);
         let Some((peer, _)) = self.heard else { return Some(ours) };
         let in_demand_mode = peer.wants_demand_mode
-            && (self.state, peer.state) == (State::Up, State::Up)
+            && (self.state, peer.state) == (BfdState::Up, BfdState::Up)
             && self.earlier_timers.is_none();
         let theirs = peer.timers.required_min_rx;
         (!in_demand_mode && !theirs.is_zero()).then(|| ours.max(theirs))
@@ -202,8 +208,8 @@ impl Session {
         Some(heard_at + ours.max(peer.timers.desired_min_tx) * peer.multiplier.into())
     }
 
-    fn packet(&self) -> Packet {
-        Packet {
+    fn packet(&self) -> ControlPacket {
+        ControlPacket {
             state: self.state,
             diagnostic: self.diagnostic,
             is_poll: self.earlier_timers.is_some(),

@@ -5,7 +5,7 @@ pub const MARKER: [u8; 16] = [0xff; 16];
 pub const HEADER: usize = 19;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum MessageType {
     Open = 1,
     Update = 2,
     Notification = 3,

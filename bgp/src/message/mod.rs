@@ -14,13 +14,13 @@ use netgauze_bgp_pkt::BgpMessage;
 use netgauze_iana::address_family::AddressType;
 use netgauze_parse_utils::WritablePdu;
 
-pub use self::framing::Kind;
+pub use self::framing::MessageType;
 use self::framing::{HEADER, MARKER, MAX_LENGTH};
-use crate::{Family, Notification};
+use crate::{IpFamily, Notification};
 
 /// Takes one whole message off the front of `bytes`, if there is one, and returns its body.
 /// A bad header is refused at once (RFC 4271, 6.1), so no more than one message is ever awaited.
-pub fn next<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Kind, &'a [u8])>, Notification> {
+pub fn next<'a>(bytes: &mut &'a [u8]) -> Result<Option<(MessageType, &'a [u8])>, Notification> {
     let Some([marker @ .., high, low, code]) = bytes.first_chunk::<HEADER>() else {
         return Ok(None);
     };
@@ -31,11 +31,11 @@ pub fn next<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Kind, &'a [u8])>, Notifi
     let bad_length = || Notification::BAD_LENGTH.with(&[*high, *low]);
     let (kind, lengths) = match code {
         _ if !(HEADER..=MAX_LENGTH).contains(&length) => return Err(bad_length()),
-        1 => (Kind::Open, 29..=MAX_LENGTH),
-        2 => (Kind::Update, 23..=MAX_LENGTH),
-        3 => (Kind::Notification, HEADER..=MAX_LENGTH),
-        4 => (Kind::Keepalive, HEADER..=HEADER),
-        5 => (Kind::RouteRefresh, 23..=MAX_LENGTH),
+        1 => (MessageType::Open, 29..=MAX_LENGTH),
+        2 => (MessageType::Update, 23..=MAX_LENGTH),
+        3 => (MessageType::Notification, HEADER..=MAX_LENGTH),
+        4 => (MessageType::Keepalive, HEADER..=HEADER),
+        5 => (MessageType::RouteRefresh, 23..=MAX_LENGTH),
         _ => return Err(Notification::BAD_TYPE.with(&[*code])),
     };
     if !lengths.contains(&length) {
@@ -53,23 +53,23 @@ fn write(message: &BgpMessage, out: &mut Vec<u8>) {
 }
 
 /// The family that a ROUTE-REFRESH asks for (RFC 2918). Others are to be ignored.
-pub fn refreshed_family(body: &[u8]) -> Option<Family> {
+pub fn refreshed_family(body: &[u8]) -> Option<IpFamily> {
     let &[high, low, 0, safi, ..] = body else { return None };
     unicast_family([high, low], safi)
 }
 
-fn unicast_family(afi: [u8; 2], safi: u8) -> Option<Family> {
+fn unicast_family(afi: [u8; 2], safi: u8) -> Option<IpFamily> {
     match (u16::from_be_bytes(afi), safi) {
-        (1, 1) => Some(Family::V4),
-        (2, 1) => Some(Family::V6),
+        (1, 1) => Some(IpFamily::V4),
+        (2, 1) => Some(IpFamily::V6),
         _ => None,
     }
 }
 
-fn address_type(family: Family) -> AddressType {
+fn address_type(family: IpFamily) -> AddressType {
     match family {
-        Family::V4 => AddressType::Ipv4Unicast,
-        Family::V6 => AddressType::Ipv6Unicast,
+        IpFamily::V4 => AddressType::Ipv4Unicast,
+        IpFamily::V6 => AddressType::Ipv6Unicast,
     }
 }
 

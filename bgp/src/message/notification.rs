@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::framing::{HEADER, Kind, MARKER, MAX_LENGTH, take_counted};
+use super::framing::{HEADER, MARKER, MAX_LENGTH, MessageType, take_counted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notification {
@@ -78,7 +78,7 @@ impl Notification {
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         out.extend(MARKER);
         out.extend(((HEADER + 2 + self.data.len()) as u16).to_be_bytes());
-        out.extend([Kind::Notification as u8, self.code, self.subcode]);
+        out.extend([MessageType::Notification as u8, self.code, self.subcode]);
         out.extend(&self.data);
     }
 

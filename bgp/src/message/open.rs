@@ -16,7 +16,7 @@ use netgauze_parse_utils::traits::ParseFrom;
 
 use super::framing::take_counted;
 use super::{address_type, two_byte_asn};
-use crate::{Config, Family, Notification};
+use crate::{Config, IpFamily, Notification};
 
 const CAPABILITIES: u8 = 2;
 const MULTIPROTOCOL: u8 = 1;
@@ -55,7 +55,7 @@ pub struct Open {
     pub asn: u32,
     pub hold_seconds: u16,
     pub router_id: Ipv4Addr,
-    pub families: BTreeSet<Family>,
+    pub families: BTreeSet<IpFamily>,
     pub four_byte_asns: bool,
     pub takes_ipv4_over_ipv6: bool,
     pub helps_restart: bool,
@@ -83,7 +83,7 @@ impl Open {
         let capabilities = capabilities(body)?;
         let has = |code| capabilities.iter().any(|capability| capability[0] == code);
         open.helps_restart = has(GRACEFUL_RESTART);
-        open.families.extend((!has(MULTIPROTOCOL)).then_some(Family::V4));
+        open.families.extend((!has(MULTIPROTOCOL)).then_some(IpFamily::V4));
         // A capability that we cannot parse is ignored as unsupported (RFC 5492, 3).
         let read = |bytes: &&[u8]| BgpCapability::parse(&mut SliceReader::new(bytes)).ok();
         capabilities
@@ -96,8 +96,8 @@ impl Open {
     fn add_capability(&mut self, capability: &BgpCapability) {
         match capability {
             BgpCapability::MultiProtocolExtensions(offer) => {
-                let is_offered = |family: &Family| address_type(*family) == offer.address_type();
-                self.families.extend(Family::BOTH.into_iter().filter(is_offered));
+                let is_offered = |family: &IpFamily| address_type(*family) == offer.address_type();
+                self.families.extend(IpFamily::BOTH.into_iter().filter(is_offered));
             }
             BgpCapability::FourOctetAs(own) => (self.asn, self.four_byte_asns) = (own.asn4(), true),
             BgpCapability::ExtendedNextHopEncoding(offer) => {

@@ -5,7 +5,7 @@ use netgauze_bgp_pkt::iana::PathAttributeType;
 
 use super::framing::take_counted;
 use super::unicast_family;
-use crate::{Family, Notification};
+use crate::{IpFamily, Notification};
 
 const OPTIONAL: u8 = 0x80;
 const EXTENDED_LENGTH: u8 = 0x10;
@@ -16,7 +16,7 @@ pub fn check(mut body: &[u8]) -> Result<(), Notification> {
     let withdrawn = take_counted(&mut body, true).ok_or(Notification::MALFORMED_ATTRIBUTES)?;
     let attributes = take_counted(&mut body, true).ok_or(Notification::MALFORMED_ATTRIBUTES)?;
     check_attributes(attributes)?;
-    let is_sound = are_prefixes(withdrawn, Family::V4) && are_prefixes(body, Family::V4);
+    let is_sound = are_prefixes(withdrawn, IpFamily::V4) && are_prefixes(body, IpFamily::V4);
     is_sound.then_some(()).ok_or(Notification::INVALID_NETWORK)
 }
 
@@ -52,14 +52,14 @@ fn multiprotocol(value: &[u8], has_next_hop: bool) -> Option<()> {
     let Some(family) = unicast_family([high, low], safi) else { return Some(()) };
     if has_next_hop {
         let next_hop = take_counted(&mut rest, false)?;
-        matches!((family, next_hop.len()), (Family::V4, 4) | (_, 16 | 32)).then_some(())?;
+        matches!((family, next_hop.len()), (IpFamily::V4, 4) | (_, 16 | 32)).then_some(())?;
         let _reserved = rest.split_off_first()?;
     }
     are_prefixes(rest, family).then_some(())
 }
 
-fn are_prefixes(mut rest: &[u8], family: Family) -> bool {
-    let longest = if family == Family::V4 { 32 } else { 128 };
+fn are_prefixes(mut rest: &[u8], family: IpFamily) -> bool {
+    let longest = if family == IpFamily::V4 { 32 } else { 128 };
     while let Some(&bits) = rest.split_off_first() {
         if bits > longest || rest.split_off(..usize::from(bits.div_ceil(8))).is_none() {
             return false;

@@ -18,7 +18,7 @@ use netgauze_parse_utils::WritablePdu;
 use super::framing::MAX_LENGTH;
 use super::two_byte_asn;
 use crate::rib::Group;
-use crate::{Attributes, Family};
+use crate::{Attributes, IpFamily};
 
 const DEFAULT_LOCAL_PREFERENCE: u32 = 100;
 
@@ -28,14 +28,14 @@ pub struct Writer {
     pub prepended_asn: Option<u32>,
     pub four_byte_asns: bool,
     /// The next hop of each family that the session carries.
-    pub next_hops: BTreeMap<Family, IpAddr>,
+    pub next_hops: BTreeMap<IpFamily, IpAddr>,
     pub link_local: Option<Ipv6Addr>,
 }
 
 impl Writer {
     /// How many host routes fit in one message.
     pub fn room(&self, group: &Group) -> usize {
-        let each = if group.1 == Family::V4 { 1 + 4 } else { 1 + 16 };
+        let each = if group.1 == IpFamily::V4 { 1 + 4 } else { 1 + 16 };
         (MAX_LENGTH - self.message(group, &[]).len()) / each
     }
 
@@ -44,7 +44,7 @@ impl Writer {
     }
 
     /// End-of-RIB is an UPDATE that withdraws nothing (RFC 4724, 2).
-    pub fn write_end_of_rib(&self, family: Family, out: &mut Vec<u8>) {
+    pub fn write_end_of_rib(&self, family: IpFamily, out: &mut Vec<u8>) {
         self.write(&(None, family), &[], out);
     }
 
@@ -56,7 +56,7 @@ impl Writer {
         };
         let Some(attributes) = attributes else {
             let unreach = Value::MpUnreach(MpUnreach::Ipv6Unicast { nlri: v6 });
-            let values = (*family == Family::V6).then_some(unreach).into_iter().collect();
+            let values = (*family == IpFamily::V6).then_some(unreach).into_iter().collect();
             return update(v4, values, [].into());
         };
         let next_hop_local = self.link_local;
@@ -66,8 +66,8 @@ impl Writer {
                 values.insert(2, Value::NextHop(NextHop::new(next_hop)));
                 return update([].into(), values, v4);
             }
-            (Family::V4, next_hop) => MpReach::Ipv4Unicast { next_hop, next_hop_local, nlri: v4 },
-            (Family::V6, IpAddr::V6(next_hop_global)) => {
+            (IpFamily::V4, next_hop) => MpReach::Ipv4Unicast { next_hop, next_hop_local, nlri: v4 },
+            (IpFamily::V6, IpAddr::V6(next_hop_global)) => {
                 MpReach::Ipv6Unicast { next_hop_global, next_hop_local, nlri: v6 }
             }
         };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lodestone_bgp::bfd::{Config, Packet, Session, State};
+use lodestone_bgp::bfd::{BfdSession, BfdState, Config, ControlPacket};
 use proptest::prelude::*;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -12,21 +12,21 @@ fn config(milliseconds: u64) -> Config {
 }
 
 struct Pair {
-    node: Session,
-    router: Session,
+    node: BfdSession,
+    router: BfdSession,
     now: Instant,
 }
 
 impl Pair {
     fn up(node: Config, router: Config) -> Self {
-        let (node, router) = (Session::new(node, 1), Session::new(router, 2));
+        let (node, router) = (BfdSession::new(node, 1), BfdSession::new(router, 2));
         let mut pair = Self { node, router, now: Instant::now() };
         pair.run(3_000, || true);
-        assert_eq!(pair.states(), [State::Up; 2]);
+        assert_eq!(pair.states(), [BfdState::Up; 2]);
         pair
     }
 
-    fn states(&self) -> [State; 2] {
+    fn states(&self) -> [BfdState; 2] {
         [self.node.state(), self.router.state()]
     }
 
@@ -49,7 +49,7 @@ impl Pair {
 
 #[test]
 fn a_packet_has_these_bytes_and_bad_ones_are_discarded() {
-    let first = Session::new(config(50), 0x0102_0304).poll(Instant::now()).unwrap();
+    let first = BfdSession::new(config(50), 0x0102_0304).poll(Instant::now()).unwrap();
     let words = [0x2048_0318, 0x0102_0304, 0, 1_000_000, 50_000, 0u32];
     let good = words.map(u32::to_be_bytes).concat();
     assert_eq!(first.to_bytes()[..], good);
@@ -65,7 +65,7 @@ fn a_packet_has_these_bytes_and_bad_ones_are_discarded() {
     for (fault, at, byte) in faults {
         let mut bytes = good.clone();
         bytes[at] = byte;
-        assert_eq!(Packet::read(&bytes), None, "{fault}");
+        assert_eq!(ControlPacket::read(&bytes), None, "{fault}");
     }
 }
 
@@ -81,9 +81,9 @@ fn packets_go_at_the_slower_ends_interval_less_jitter() {
 fn a_cut_is_a_failure_within_the_detection_time() {
     let mut pair = Pair::up(config(50), config(50));
     pair.run(99, || false);
-    assert_eq!(pair.states(), [State::Up; 2]);
+    assert_eq!(pair.states(), [BfdState::Up; 2]);
     pair.run(51, || false);
-    assert_eq!(pair.states(), [State::Down; 2]);
+    assert_eq!(pair.states(), [BfdState::Down; 2]);
     assert!(pair.node.take_failure());
 }
 
@@ -92,7 +92,7 @@ fn turning_bfd_off_is_no_failure() {
     let mut pair = Pair::up(config(50), config(50));
     pair.router.shut_down();
     pair.run(5_000, || true);
-    assert_eq!(pair.node.state(), State::Down);
+    assert_eq!(pair.node.state(), BfdState::Down);
     assert!(!pair.node.take_failure());
 }
 
@@ -116,9 +116,9 @@ fn the_offload_holds_a_slower_routers_session_until_it_is_resumed() {
             pair.router.receive(answer, pair.now);
         }
     }
-    pair.node = Session::resume(config(50), answer, theirs, heard_at);
+    pair.node = BfdSession::resume(config(50), answer, theirs, heard_at);
     pair.run(3_000, || true);
-    assert_eq!(pair.states(), [State::Up; 2]);
+    assert_eq!(pair.states(), [BfdState::Up; 2]);
     assert!(!pair.node.take_failure() && !pair.router.take_failure());
 }
 
@@ -134,6 +134,6 @@ proptest! {
         let mut losses = losses.into_iter().cycle();
         pair.run(4_000, || losses.next() == Some(false));
         pair.run(7_000, || true);
-        prop_assert_eq!(pair.states(), [State::Up; 2]);
+        prop_assert_eq!(pair.states(), [BfdState::Up; 2]);
     }
 }

@@ -84,16 +84,16 @@ proptest! {
         events in prop::collection::vec((0..4u8, damage(), 0..400u64), 0..200),
     ) {
         let config = bfd::Config { interval: Duration::from_millis(50), multiplier: 3 };
-        let (mut session, mut now) = (bfd::Session::new(config, 7), Instant::now());
+        let (mut session, mut now) = (bfd::BfdSession::new(config, 7), Instant::now());
         for (state, damage, milliseconds) in events {
             let words = [0x2000_0318 | u32::from(state) << 22, 9, 7, 50_000, 50_000, 0];
             let bytes = damaged(words.into_iter().flat_map(u32::to_be_bytes).collect(), &damage);
-            bfd::Packet::read(&bytes).inspect(|packet| session.receive(*packet, now));
+            bfd::ControlPacket::read(&bytes).inspect(|packet| session.receive(*packet, now));
             now += Duration::from_millis(milliseconds);
             let sent: Vec<_> = std::iter::from_fn(|| session.poll(now)).take(3).collect();
             prop_assert!(sent.len() <= 2 && session.deadline().is_none_or(|deadline| deadline > now));
             for packet in sent {
-                prop_assert_eq!(bfd::Packet::read(&packet.to_bytes()), Some(packet));
+                prop_assert_eq!(bfd::ControlPacket::read(&packet.to_bytes()), Some(packet));
                 prop_assert!(!(packet.is_poll && packet.is_final));
             }
         }

@@ -1,6 +1,6 @@
 //! Opening, keeping and ending a session.
 
-use lodestone_bgp::{Config, Failure, Family, NextHops, State};
+use lodestone_bgp::{Config, Failure, IpFamily, NextHops, State};
 use netgauze_bgp_pkt::BgpMessage;
 
 use crate::router::*;
@@ -68,10 +68,10 @@ fn families_are_those_that_both_ends_can_carry() {
     let unnumbered = Config { over_ipv6: true, next_hops: unnumbered, ..config() };
     let extended_next_hop = &[5, 6, 0, 1, 0, 1, 0, 2];
     let cases: [(_, &[&[u8]], &[_]); 4] = [
-        (config(), &[RESTART], &[Family::V4]),
-        (config(), &[IPV6], &[Family::V6]),
-        (unnumbered.clone(), &[IPV4, IPV6], &[Family::V6]),
-        (unnumbered.clone(), &[IPV4, IPV6, extended_next_hop], &Family::BOTH),
+        (config(), &[RESTART], &[IpFamily::V4]),
+        (config(), &[IPV6], &[IpFamily::V6]),
+        (unnumbered.clone(), &[IPV4, IPV6], &[IpFamily::V6]),
+        (unnumbered.clone(), &[IPV4, IPV6, extended_next_hop], &IpFamily::BOTH),
     ];
     for (config, capabilities, families) in cases {
         let mut router = Router::new(config);
@@ -96,5 +96,5 @@ fn capabilities_that_we_cannot_read_and_long_parameters_are_tolerated() {
     }
     assert_eq!(router.session.state(), State::Established);
     assert!(router.session.is_graceful());
-    assert_eq!(router.session.families(), [Family::V6].into());
+    assert_eq!(router.session.families(), [IpFamily::V6].into());
 }

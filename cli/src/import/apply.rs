@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::plan::{Edit, ImportPlan};
 use super::source::{name, namespace};
-use crate::cluster::{Cluster, Object, describe, list, merge};
+use crate::cluster::{Cluster, KubeObject, describe, list, merge};
 use crate::output::{join, plain, say};
 use crate::wait;
 
@@ -118,7 +118,7 @@ async fn each<T>(
     Ok(())
 }
 
-async fn create<K: Object<DynamicType = ()> + Serialize>(
+async fn create<K: KubeObject<DynamicType = ()> + Serialize>(
     api: Api<K>,
     object: &K,
 ) -> Result<String> {

@@ -8,7 +8,7 @@ use super::balancer::{Balancer, SourcePool};
 use super::fields::{Fields, Notes};
 use super::plan::{ImportPlan, peer_spec};
 use super::selectors;
-use super::source::{Kind, Objects, SERVICE, name};
+use super::source::{Objects, SERVICE, SourceKind, name};
 
 const GROUP: &str = "cilium.io";
 const NOT_READ: [(&str, &str); 3] = [
@@ -19,7 +19,7 @@ const NOT_READ: [(&str, &str); 3] = [
         "Its address is a node's. Give its pods a claim and an EgressIdentity.",
     ),
 ];
-pub const KINDS: [Kind; 9] = [
+pub const KINDS: [SourceKind; 9] = [
     (GROUP, "CiliumLoadBalancerIPPool"),
     (GROUP, "CiliumL2AnnouncementPolicy"),
     (GROUP, "CiliumBGPClusterConfig"),

@@ -8,10 +8,10 @@ use serde_json::Value;
 use super::plan::{ImportPlan, class_spec};
 use super::selectors;
 use super::source::{
-    Kind, Objects, POD, SERVICE, annotation, items, name, namespace, reported, text,
+    Objects, POD, SERVICE, SourceKind, annotation, items, name, namespace, reported, text,
 };
 
-pub const KINDS: [Kind; 2] = [SERVICE, POD];
+pub const KINDS: [SourceKind; 2] = [SERVICE, POD];
 /// An EgressIdentity uses the source ports from this one up.
 const FIRST_OUTBOUND_PORT: u64 = 16_384;
 

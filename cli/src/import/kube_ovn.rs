@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::plan::{ImportPlan, class_spec};
-use super::source::{Kind, Objects, POD, items, name, namespace, text};
+use super::source::{Objects, POD, SourceKind, items, name, namespace, text};
 
 const GROUP: &str = "kubeovn.io";
-pub const KINDS: [Kind; 9] = [
+pub const KINDS: [SourceKind; 9] = [
     (GROUP, "OvnEip"),
     (GROUP, "OvnFip"),
     (GROUP, "OvnSnatRule"),

@@ -12,11 +12,11 @@ use serde_json::Value;
 use super::balancer::{Balancer, SourcePool};
 use super::fields::{Fields, Notes};
 use super::plan::{ImportPlan, PEER_LABEL};
-use super::source::{Kind, Objects, SERVICE, items, name, text};
+use super::source::{Objects, SERVICE, SourceKind, items, name, text};
 use super::{metallb_peers, selectors};
 
 const GROUP: &str = "metallb.io";
-pub const KINDS: [Kind; 8] = [
+pub const KINDS: [SourceKind; 8] = [
     (GROUP, "IPAddressPool"),
     (GROUP, "L2Advertisement"),
     (GROUP, "BGPAdvertisement"),

@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, list};
 
 /// An API group, and a kind in it.
-pub type Kind = (&'static str, &'static str);
+pub type SourceKind = (&'static str, &'static str);
 
-pub const SERVICE: Kind = ("", "Service");
-pub const POD: Kind = ("", "Pod");
+pub const SERVICE: SourceKind = ("", "Service");
+pub const POD: SourceKind = ("", "Pod");
 
 const MAX_FILE_BYTES: usize = 512 << 20;
 
@@ -26,7 +26,7 @@ const MAX_FILE_BYTES: usize = 512 << 20;
 #[derive(Default)]
 pub struct Objects(BTreeMap<&'static str, BTreeMap<(String, String), Value>>);
 
-pub fn names(kinds: &[Kind]) -> String {
+pub fn names(kinds: &[SourceKind]) -> String {
     kinds.iter().map(|(_, kind)| *kind).collect::<Vec<_>>().join(", ")
 }
 
@@ -88,7 +88,7 @@ impl Objects {
         self.0.get(kind)?.get(&(namespace.into(), name.into()))
     }
 
-    pub fn from_files(paths: &[PathBuf], kinds: &[Kind], namespace: &str) -> Result<Self> {
+    pub fn from_files(paths: &[PathBuf], kinds: &[SourceKind], namespace: &str) -> Result<Self> {
         let mut objects = Self::default();
         for path in paths {
             let documents =
@@ -101,7 +101,7 @@ impl Objects {
         Ok(objects)
     }
 
-    pub async fn from_cluster(cluster: &Cluster, kinds: &[Kind]) -> Result<Self> {
+    pub async fn from_cluster(cluster: &Cluster, kinds: &[SourceKind]) -> Result<Self> {
         let mut objects = Self::default();
         for &(group, kind) in kinds {
             let Some(resource) = find(cluster, group, kind).await? else { continue };
@@ -116,7 +116,12 @@ impl Objects {
         Ok(objects)
     }
 
-    fn add(&mut self, mut object: Value, kinds: &[Kind], default_namespace: &str) -> Result<()> {
+    fn add(
+        &mut self,
+        mut object: Value,
+        kinds: &[SourceKind],
+        default_namespace: &str,
+    ) -> Result<()> {
         let (version, kind) =
             (text(&object["apiVersion"]).to_owned(), text(&object["kind"]).to_owned());
         if let Some(of_items) = kind.strip_suffix("List") {
@@ -131,7 +136,7 @@ impl Objects {
         }
         let group = version.rsplit_once('/').map_or("", |(group, _)| group);
         let Some(&(_, kind)) = kinds.iter().find(|wanted| **wanted == (group, &*kind)) else {
-            let is_half_named = |(wanted_group, wanted_kind): &Kind| {
+            let is_half_named = |(wanted_group, wanted_kind): &SourceKind| {
                 let is_in_group = !group.is_empty() && group == *wanted_group;
                 kind.is_empty() && is_in_group || version.is_empty() && kind == *wanted_kind
             };

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::agents::{AGENT, is_ready, node_of};
-use crate::cluster::{Cluster, Object, merge};
+use crate::cluster::{Cluster, KubeObject, merge};
 use crate::wait;
 
 /// The name of the claim, the Service, the identity and the policy.
@@ -100,7 +100,7 @@ pub async fn start_workload(cluster: &Cluster, agent: &Pod, family: Family) -> R
 
 pub async fn create<K>(cluster: &Cluster, name: &str, mut metadata: Value, spec: Value) -> Result<K>
 where
-    K: Object + Serialize + Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    K: KubeObject + Serialize + Resource<DynamicType = (), Scope = NamespaceResourceScope>,
 {
     metadata["name"] = name.into();
     let object = json!({

@@ -85,12 +85,12 @@ struct Described {
 #[derive(Deserialize)]
 struct Set {
     #[serde(default)]
-    item: Vec<Address>,
+    item: Vec<ElasticIp>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Address {
+struct ElasticIp {
     #[serde(default)]
     public_ip: String,
     #[serde(default)]
@@ -128,7 +128,7 @@ fn read(response: &Response<Bytes>) -> Result<Vec<(String, Reservation)>, Status
     }
     let described: Described = quick_xml::de::from_reader(body)
         .map_err(|error| Status::unavailable(format!("EC2's answer cannot be read: {error}")))?;
-    let reservation = |Address { public_ip, allocation_id, association_id }| {
+    let reservation = |ElasticIp { public_ip, allocation_id, association_id }| {
         (allocation_id, Reservation { address: public_ip, in_use: !association_id.is_empty() })
     };
     Ok(described.addresses_set.item.into_iter().map(reservation).collect())

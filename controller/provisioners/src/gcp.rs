@@ -70,13 +70,13 @@ impl Gcp {
 struct Page {
     kind: String,
     #[serde(default)]
-    items: Vec<Address>,
+    items: Vec<ReservedAddress>,
     #[serde(default)]
     next_page_token: String,
 }
 
 #[derive(Deserialize)]
-struct Address {
+struct ReservedAddress {
     name: String,
     /// The address is empty while it is being reserved.
     #[serde(default)]
@@ -111,7 +111,7 @@ impl Backend for Gcp {
         let (mut all, mut token) = (Vec::new(), String::new());
         loop {
             let page = self.page(&url, &token).await?;
-            all.extend(page.items.into_iter().map(|Address { name, address, status }| {
+            all.extend(page.items.into_iter().map(|ReservedAddress { name, address, status }| {
                 (name, Reservation { address, in_use: status == "IN_USE" })
             }));
             token = page.next_page_token;

@@ -18,7 +18,7 @@ struct Arguments {
     #[arg(long, global = true, default_value = contract::SOCKET_DIR)]
     socket_dir: PathBuf,
     #[command(flatten)]
-    log: lodestone_telemetry::log::Options,
+    log: lodestone_telemetry::log::LogOptions,
     #[command(subcommand)]
     command: Command,
 }

@@ -111,7 +111,7 @@ impl Controller for Service {
         let (metadata, _, reports) = request.into_parts();
         let node = self.authenticator.node(&metadata, source).await?;
         let (updates, stream) = mpsc::channel(2);
-        let session = Session {
+        let session = AgentStream {
             node,
             leader,
             updates,
@@ -129,7 +129,7 @@ impl Controller for Service {
     }
 }
 
-struct Session {
+struct AgentStream {
     node: String,
     leader: Leader,
     updates: mpsc::Sender<Result<EncodedUpdate, Status>>,
@@ -138,7 +138,7 @@ struct Session {
     programming: Histogram,
 }
 
-impl Session {
+impl AgentStream {
     async fn run(self, reports: Streaming<Report>) {
         tracing::info!(node = self.node, "an agent connected");
         let Err(end) = tokio::select! {

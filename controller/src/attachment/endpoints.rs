@@ -14,7 +14,7 @@ use lodestone_proto::limits::ENDPOINTS_OF_AN_ADDRESS;
 use crate::cache::Cache;
 use crate::cause::Cause;
 use crate::object::Key;
-use crate::view::{Health, PodView, Port, ServiceView, SliceView};
+use crate::view::{ExposedPort, Health, PodView, ServiceView, SliceView};
 
 pub struct PortEndpoint<'a> {
     /// The endpoint's pod, or `None` for an endpoint outside the cluster.
@@ -41,7 +41,7 @@ pub fn of<'a>(
     service: &'a ServiceView,
     family: IpFamily,
     most: usize,
-) -> impl Iterator<Item = (Port, PortEndpoints<'a>)> {
+) -> impl Iterator<Item = (ExposedPort, PortEndpoints<'a>)> {
     const BEST_FIRST: [Health; 3] = [Health::Ready, Health::LastResort, Health::Unready];
     let (mut located, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for slice in cache.workloads.slices_of(&Key::of(&service.metadata)) {

@@ -5,7 +5,7 @@ use std::fmt;
 use k8s_openapi::jiff::Timestamp;
 use lodestone_api::{Attachment, PublicIPClaim, Target, TargetKind};
 
-use crate::view::{IdentityView, PodView, Port, ServiceView};
+use crate::view::{ExposedPort, IdentityView, PodView, ServiceView};
 
 #[derive(Clone, Copy)]
 pub enum Workload<'a> {
@@ -40,7 +40,7 @@ impl<'a> Workload<'a> {
         if let Self::Service(service) = self { Some(service) } else { None }
     }
 
-    pub fn ports(self) -> impl Iterator<Item = &'a Port> {
+    pub fn ports(self) -> impl Iterator<Item = &'a ExposedPort> {
         self.service().into_iter().flat_map(|service| service.ports.keys())
     }
 
@@ -60,7 +60,7 @@ impl<'a> Workload<'a> {
 
     pub fn attachment(self) -> Attachment {
         let Target { kind, name } = self.target();
-        Attachment { kind, name, ports: self.ports().map(Port::to_string).collect() }
+        Attachment { kind, name, ports: self.ports().map(ExposedPort::to_string).collect() }
     }
 }
 

@@ -4,13 +4,13 @@ use kube::ResourceExt;
 use lodestone_api::condition::{ATTACHED, BOUND, READY, is_true};
 use lodestone_api::{PublicIP, PublicIPClaim, PublicIPClass};
 use lodestone_proto::blocks;
-use lodestone_telemetry::metrics::{Family, Series};
+use lodestone_telemetry::metrics::{MetricFamily, Series};
 use prometheus_client::metrics::MetricType::{Counter, Gauge};
 
 use crate::cache::Inventory;
 use crate::view::PublicIPExt;
 
-pub fn families(inventory: &Inventory, takeovers: u64) -> Vec<Family> {
+pub fn families(inventory: &Inventory, takeovers: u64) -> Vec<MetricFamily> {
     let (classes, addresses) = (inventory.classes.values(), inventory.public_ips.values());
     let is_ready = |class: &PublicIPClass| {
         let ready = class.condition(READY).is_some_and(is_true);

@@ -28,7 +28,7 @@ use std::time::Instant;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher::Event;
 use lodestone_api::Reason;
-use lodestone_telemetry::metrics::Family;
+use lodestone_telemetry::metrics::MetricFamily;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -163,7 +163,7 @@ impl Engine {
     }
 
     /// Empty until every kind has been listed, because partial counts would look like a real drop.
-    pub fn inventory_metrics(&self) -> Vec<Family> {
+    pub fn inventory_metrics(&self) -> Vec<MetricFamily> {
         if self.revision == 0 {
             return Vec::new();
         }

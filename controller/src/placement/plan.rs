@@ -10,7 +10,7 @@ use super::elected::Elected;
 use super::shares::PoolUsage;
 use crate::cause::Cause;
 use crate::object::Key;
-use crate::view::{PodView, Port};
+use crate::view::{ExposedPort, PodView};
 
 pub struct AddressPlan {
     pub address: Arc<proto::Address>,
@@ -47,9 +47,9 @@ pub struct Serving {
     /// The revision that first had the address's ports and links.
     pub(super) staged: u64,
     /// Each port of the attached Services, and whether it has a ready endpoint.
-    pub(super) ports: BTreeMap<Port, bool>,
+    pub(super) ports: BTreeMap<ExposedPort, bool>,
     /// The ports that the CNI serves.
-    pub(super) delegated: Vec<Port>,
+    pub(super) delegated: Vec<ExposedPort>,
     /// The EgressIdentity that has the address, and its generation.
     pub(super) identity: Option<(Key, Option<i64>)>,
 }

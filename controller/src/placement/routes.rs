@@ -11,14 +11,14 @@ use super::shares::Room;
 use crate::attachment::{Attachments, PortEndpoints, endpoints, fair_part};
 use crate::cache::Cache;
 use crate::cause::Cause;
-use crate::view::{Port, ServiceView};
+use crate::view::{ExposedPort, ServiceView};
 
 /// Each port gets its own copy of a Service's source ranges, as long as the copies total no more
 /// than this. Beyond it the ports share one list.
 const SHORT_LIST: usize = 256;
 const FIRST_SHARED_LIST: u32 = 2;
 
-pub type Routes<'a> = BTreeMap<Port, Route<'a>>;
+pub type Routes<'a> = BTreeMap<ExposedPort, Route<'a>>;
 
 pub struct Route<'a> {
     backends: PortEndpoints<'a>,
@@ -125,7 +125,7 @@ fn of<'a>(
             routes.insert(port, Route { backends, service, attached: true });
         }
     }
-    let is_free = |port: &Port| {
+    let is_free = |port: &ExposedPort| {
         attachments.pod().is_none()
             && (attachments.identity().is_none() || !blocks::PORTS.contains(&port.number))
     };
@@ -171,7 +171,7 @@ pub fn wait_for_local_pods(cache: &Cache, routes: &Routes) -> bool {
 pub fn for_agents(routes: &Routes, family: IpFamily) -> Vec<proto::Port> {
     let mut lists = BTreeMap::<_, Option<(u32, Vec<String>)>>::new();
     let mut numbers = BTreeSet::new();
-    let port = |(port, route): (&Port, &Route)| {
+    let port = |(port, route): (&ExposedPort, &Route)| {
         let endpoints = route.backends.iter().filter(|_| !route.is_delegated());
         let endpoints = endpoints.map(|((ip, port), backend)| proto::Endpoint {
             ip: ip.to_string(),

@@ -5,5 +5,5 @@ pub mod pin;
 pub mod provisioner;
 pub mod request;
 
-pub use self::pin::{Pin, Step};
+pub use self::pin::{Pin, PinStep};
 pub use self::request::ClassRequest;

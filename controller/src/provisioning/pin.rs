@@ -71,20 +71,20 @@ pub fn marks(
     })
 }
 
-pub enum Step {
+pub enum PinStep {
     Edit(Write),
     /// The state of the `Pinned` condition to write, or `None` to remove the condition.
     Record(Option<Result<Cause, Cause>>),
 }
 
 /// Returns the next step towards `pin`. If `pin` is `None`, the Service's pin is being removed.
-pub fn step(service: &ServiceView, pin: Option<&Pin>) -> Step {
+pub fn step(service: &ServiceView, pin: Option<&Pin>) -> PinStep {
     let none = Pin::default();
     let Pin { marks, rivals } = pin.unwrap_or(&none);
     let recorded: BTreeSet<_> = service.recorded_pin().into_iter().flatten().collect();
     if marks.keys().any(|mark| !recorded.contains(mark)) {
         let all: BTreeSet<_> = recorded.iter().chain(marks.keys()).collect();
-        return Step::Record(Some(Err(Cause::new(Reason::Pinning, list(all)))));
+        return PinStep::Record(Some(Err(Cause::new(Reason::Pinning, list(all)))));
     }
     let mut patch = json!({});
     for mark in recorded.iter().chain(rivals) {
@@ -101,7 +101,7 @@ pub fn step(service: &ServiceView, pin: Option<&Pin>) -> Step {
         patch["spec"]["loadBalancerIP"] = Value::Null;
     }
     if patch != json!({}) {
-        return Step::Edit(Write::merge(Kind::Service, &service.metadata, patch));
+        return PinStep::Edit(Write::merge(Kind::Service, &service.metadata, patch));
     }
-    Step::Record(pin.map(|_| Ok(Cause::new(Reason::Pinned, list(marks.keys())))))
+    PinStep::Record(pin.map(|_| Ok(Cause::new(Reason::Pinned, list(marks.keys())))))
 }

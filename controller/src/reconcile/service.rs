@@ -17,7 +17,7 @@ use crate::cache::Cache;
 use crate::cause::{Cause, list};
 use crate::ipam::{auto_claim, bind};
 use crate::object::{Key, Kind, MetaExt};
-use crate::provisioning::{Pin, Step, pin};
+use crate::provisioning::{Pin, PinStep, pin};
 use crate::view::{Balancer, ServiceView};
 use crate::write::{Role, Write};
 
@@ -145,8 +145,8 @@ fn publish(
         return None;
     }
     let pinned = match pin::step(service, pin) {
-        Step::Edit(write) => return Some(write),
-        Step::Record(state) => state,
+        PinStep::Edit(write) => return Some(write),
+        PinStep::Record(state) => state,
     };
     let mode = service.ip_mode();
     let ingress: Vec<_> = match (grant, pin) {

@@ -24,6 +24,6 @@ pub use self::node::{LinkView, NodeView};
 pub use self::pod::{MIRROR_ANNOTATION, PodView};
 pub use self::pool::Pool;
 pub use self::provisioner::{Adoption, ProvisionerError, ProvisionerState};
-pub use self::service::{Balancer, Mark, Marks, Port, ServiceView};
+pub use self::service::{Balancer, ExposedPort, Mark, Marks, ServiceView};
 pub use self::slice::{Health, SliceView};
 pub use self::spec::{FirstError, one_network};

@@ -37,7 +37,7 @@ pub struct ServiceView {
     pub publishes_unready: bool,
     pub families: Vec<IpFamily>,
     /// The ports, with their names.
-    pub ports: BTreeMap<Port, String>,
+    pub ports: BTreeMap<ExposedPort, String>,
     /// The timeout of `sessionAffinity: ClientIP`, or 0.
     pub affinity_seconds: u32,
     /// The only clients that may connect, or `None` if the Service does not restrict them.
@@ -91,12 +91,12 @@ pub enum Balancer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Port {
+pub struct ExposedPort {
     pub protocol: Protocol,
     pub number: u16,
 }
 
-impl fmt::Display for Port {
+impl fmt::Display for ExposedPort {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let protocol = self.protocol.as_str_name().trim_start_matches("PROTOCOL_");
         write!(f, "{protocol}/{}", self.number)
@@ -223,7 +223,7 @@ impl ServiceView {
     }
 }
 
-fn served_port(port: &v1::ServicePort) -> Option<(Port, String)> {
+fn served_port(port: &v1::ServicePort) -> Option<(ExposedPort, String)> {
     let protocol = match port.protocol.as_deref() {
         None | Some("TCP") => Protocol::Tcp,
         Some("UDP") => Protocol::Udp,
@@ -231,7 +231,7 @@ fn served_port(port: &v1::ServicePort) -> Option<(Port, String)> {
         Some(_) => return None,
     };
     let number = port.port.try_into().ok()?;
-    Some((Port { protocol, number }, port.name.clone().unwrap_or_default()))
+    Some((ExposedPort { protocol, number }, port.name.clone().unwrap_or_default()))
 }
 
 fn affinity_seconds(spec: &v1::ServiceSpec) -> u32 {

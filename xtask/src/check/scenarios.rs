@@ -12,7 +12,7 @@ use super::suites::{ROUTED_SCENARIOS, SCENARIOS, as_root_in, listed};
 use crate::cargo::Build;
 use crate::lab::{self, Options};
 use crate::progress;
-use crate::session::Session;
+use crate::session::LabGuard;
 
 /// The flags of a lab, and what runs in it.
 pub struct LabPlan {
@@ -182,7 +182,7 @@ impl ChosenLab {
         if !keep && !self.lab.flags.is_empty() {
             progress::step(format_args!("In a lab with {}", self.lab.flags.join(" ")));
         }
-        let _lab = (!keep).then(|| Session::with_lab(&flags)).transpose()?;
+        let _lab = (!keep).then(|| LabGuard::with_lab(&flags)).transpose()?;
         let outcomes: Vec<_> = commands.iter_mut().map(run_scenarios).collect();
         outcomes.into_iter().collect()
     }

@@ -14,4 +14,4 @@ mod table;
 pub use self::open::{begin, note_chained, open};
 pub use self::ports::random_port;
 pub use self::state::update;
-pub use self::table::{Entry, continues, find, forget, is_alive, is_listed, make_way_for};
+pub use self::table::{FlowEntry, continues, find, forget, is_alive, is_listed, make_way_for};

@@ -5,8 +5,8 @@
 
 use lodestone_ebpf::{Ending, Flow, FlowState, Protocol};
 
-use super::table::{self, Entry};
-use crate::packet::{Kind, Packet};
+use super::table::{self, FlowEntry};
+use crate::packet::{Packet, PacketKind};
 use crate::{kernel, verifier};
 
 /// How far a number may be from the expected one, as packets in flight have moved it on.
@@ -14,8 +14,8 @@ const WINDOW: u32 = 1 << 16;
 
 /// Updates the packet's entry, which may then move to another table.
 #[inline(always)]
-pub fn update(packet: &Packet, mut flow: Entry) {
-    if packet.kind == Kind::IcmpError {
+pub fn update(packet: &Packet, mut flow: FlowEntry) {
+    if packet.kind == PacketKind::IcmpError {
         return;
     }
     let is_steady = flow.state == FlowState::ESTABLISHED && flow.ending == Ending::NONE;
@@ -32,7 +32,7 @@ pub fn update(packet: &Packet, mut flow: Entry) {
 /// and returns only a number.
 ///
 /// # Safety
-/// The caller must have exposed the packet, and have finished with its [`Entry`].
+/// The caller must have exposed the packet, and have finished with its [`FlowEntry`].
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn follow_state(is_a_copy: u32) -> u32 {

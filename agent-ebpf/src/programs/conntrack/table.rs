@@ -30,9 +30,9 @@ struct Copied {
 /// An entry that [`find`] has returned. An established one is the table's own. Any other is a copy,
 /// whose changes need [`save`].
 #[repr(transparent)]
-pub struct Entry(NonNull<Flow>);
+pub struct FlowEntry(NonNull<Flow>);
 
-impl Deref for Entry {
+impl Deref for FlowEntry {
     type Target = Flow;
 
     #[inline(always)]
@@ -42,7 +42,7 @@ impl Deref for Entry {
     }
 }
 
-impl DerefMut for Entry {
+impl DerefMut for FlowEntry {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Flow {
         // SAFETY: by the contract of `find`, nothing else refers to the entry.
@@ -50,7 +50,7 @@ impl DerefMut for Entry {
     }
 }
 
-impl Entry {
+impl FlowEntry {
     #[inline(always)]
     pub(super) fn is_a_copy(&self) -> bool {
         COPIES.get_ptr_mut(OWN_COPY).is_some_and(|copy| copy.cast() == self.0.as_ptr())
@@ -61,11 +61,11 @@ impl Entry {
 /// The next look-up may overwrite the result. So the result must not be used after another call of
 /// this function, [`open`](super::open), [`note_chained`](super::note_chained) or [`make_way_for`].
 #[inline(always)]
-pub unsafe fn find(key: &Tuple) -> Option<Entry> {
+pub unsafe fn find(key: &Tuple) -> Option<FlowEntry> {
     // SAFETY: the caller vouches that no earlier result is in use.
     let flow =
         unsafe { borrow_mut(FLOWS.get_ptr_mut(key)).or_else(|| find_evictable(key, OWN_COPY)) };
-    flow.map(|flow| Entry(flow.into()))
+    flow.map(|flow| FlowEntry(flow.into()))
 }
 
 /// The reverse entry of the one under `key`. `reverse_key` is that one's `to`, reversed.
@@ -112,7 +112,7 @@ unsafe extern "C" fn copy_evictable(slot: u32) -> u32 {
 /// What [`find`] has just returned, for a function that can be passed only numbers.
 ///
 /// # Safety
-/// That [`Entry`] must no longer be in use.
+/// That [`FlowEntry`] must no longer be in use.
 #[inline(always)]
 pub unsafe fn find_again<'a>(key: &Tuple, is_a_copy: bool) -> Option<&'a mut Flow> {
     // SAFETY: the caller vouches for it.

@@ -13,7 +13,7 @@ use crate::forward::tunnel::{self, Received};
 use crate::forward::{egress_route, offload};
 use crate::maps::{address, may_be_an_address, public, uplink};
 use crate::packet::parse::{self, Network};
-use crate::packet::{Frame, Kind, Macs, Packet, Skb, Verdict, XdpFrame};
+use crate::packet::{Frame, Macs, Packet, PacketKind, Skb, Verdict, XdpFrame};
 use crate::report::notify;
 use crate::responders::{bfd, neighbour, probe};
 use crate::snat::{direct, gateway, identity};
@@ -210,7 +210,7 @@ fn note_syn<F: Frame>(frame: F, packet: &mut Packet) {
 
 #[inline(never)]
 fn note_direct_flow<F: Frame>(frame: F, packet: &mut Packet, has_identity: bool) {
-    if parse::transport(frame, packet).is_err() || packet.kind != Kind::Headers {
+    if parse::transport(frame, packet).is_err() || packet.kind != PacketKind::Headers {
         return;
     }
     // The client may have used this port for the public address, whose flow would claim the replies.

@@ -5,7 +5,7 @@
 //! it. Lost nodes come last, where they cannot swallow packets for the others. If no node has the
 //! flow, the last one returns the packet to the owner, which opens a flow.
 //!
-//! Nodes disagree for a moment in each update. Between nodes, the packet's TTL says which [`Step`] it
+//! Nodes disagree for a moment in each update. Between nodes, the packet's TTL says which [`ChainStep`] it
 //! has reached, and each step leads only to later ones, so no disagreement makes a loop. A TTL counts
 //! as a step only on a frame from another node, which no client can send.
 
@@ -14,7 +14,7 @@ use lodestone_ebpf::{ChainHop, DropReason, NodeSlot};
 use super::decision::Decision;
 use super::{affinity, steer};
 use crate::maps::{DAISY_CHAINS, READY, get};
-use crate::packet::{Frame, Kind, Packet, rewrite};
+use crate::packet::{Frame, Packet, PacketKind, rewrite};
 use crate::report::rate_limit::RateLimit;
 use crate::{conntrack, kernel};
 
@@ -32,7 +32,7 @@ const STRIDE: u8 = 2;
 const NODES_PER_STRIDE: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Step {
+enum ChainStep {
     /// No other node has seen the packet.
     Fresh,
     Steered,
@@ -44,14 +44,14 @@ enum Step {
 }
 
 #[inline(always)]
-fn step_of<F: Frame>(frame: F, packet: &Packet) -> Step {
+fn step_of<F: Frame>(frame: F, packet: &Packet) -> ChainStep {
     match packet.ttl {
-        ttl if ttl > RETURNED || !steer::is_from_a_peer(frame, packet) => Step::Fresh,
-        ..=STEERED => Step::Steered,
-        ttl if !ttl.is_multiple_of(STRIDE) => Step::Strayed,
-        ttl if ttl <= CHAINED => Step::Chained,
-        CHAINED_TO_LOST => Step::ChainedToLost,
-        _ => Step::Returned,
+        ttl if ttl > RETURNED || !steer::is_from_a_peer(frame, packet) => ChainStep::Fresh,
+        ..=STEERED => ChainStep::Steered,
+        ttl if !ttl.is_multiple_of(STRIDE) => ChainStep::Strayed,
+        ttl if ttl <= CHAINED => ChainStep::Chained,
+        CHAINED_TO_LOST => ChainStep::ChainedToLost,
+        _ => ChainStep::Returned,
     }
 }
 
@@ -98,22 +98,26 @@ pub fn next_step<F: Frame>(frame: F, packet: &mut Packet) -> Decision {
     let (is_new, is_sticky) = (packet.starts_a_flow(), bucket.affinity_seconds != 0);
     let keeps_local = bucket.keeps_local != 0 && bucket.local_ready > 0;
     match step {
-        Step::Fresh if is_new && keeps_local && !packet.from_inside => return Decision::Deliver,
-        Step::Strayed => return Decision::drop(DropReason::NodeUnreachable),
-        Step::Fresh if has_escaped(frame, packet) && !RateLimit::CHAIN_RESTART.allows() => {
+        ChainStep::Fresh if is_new && keeps_local && !packet.from_inside => {
+            return Decision::Deliver;
+        }
+        ChainStep::Strayed => return Decision::drop(DropReason::NodeUnreachable),
+        ChainStep::Fresh if has_escaped(frame, packet) && !RateLimit::CHAIN_RESTART.allows() => {
             return Decision::drop(DropReason::NodeUnreachable);
         }
-        Step::Fresh if !is_owner => return to_the_owner(packet),
-        Step::Returned if can_open => return Decision::Deliver,
+        ChainStep::Fresh if !is_owner => return to_the_owner(packet),
+        ChainStep::Returned if can_open => return Decision::Deliver,
         // This node has heard that its pods are leaving, and the others have not heard of the new ones.
-        Step::Returned if packet.ttl < RETURNED && get(&READY, &bucket.key.at(0)).is_some() => {
+        ChainStep::Returned
+            if packet.ttl < RETURNED && get(&READY, &bucket.key.at(0)).is_some() =>
+        {
             packet.bucket.is_last_resort = true;
             return Decision::Deliver;
         }
-        Step::Returned if packet.ttl == CHAINED_TO_LOST + STRIDE => {
+        ChainStep::Returned if packet.ttl == CHAINED_TO_LOST + STRIDE => {
             return Decision::drop(DropReason::EndpointGone);
         }
-        Step::Returned => return steer::with_ttl(packet, bucket.owner, packet.ttl - STRIDE),
+        ChainStep::Returned => return steer::with_ttl(packet, bucket.owner, packet.ttl - STRIDE),
         _ => {}
     }
 
@@ -122,22 +126,24 @@ pub fn next_step<F: Frame>(frame: F, packet: &mut Packet) -> Decision {
     let hop = page.map_or(ChainHop::NOWHERE, |page| page.hops[bucket.index()]);
     let lost = page.map_or(ChainHop::NOWHERE, |page| page.lost);
     let (node, ttl) = match step {
-        Step::ChainedToLost => (lost.next, CHAINED_TO_LOST),
-        Step::Chained if hop.next != NodeSlot::NONE && packet.ttl > STEERED + STRIDE => {
+        ChainStep::ChainedToLost => (lost.next, CHAINED_TO_LOST),
+        ChainStep::Chained if hop.next != NodeSlot::NONE && packet.ttl > STEERED + STRIDE => {
             let counts = kernel::random().is_multiple_of(NODES_PER_STRIDE);
             (hop.next, packet.ttl - STRIDE * u8::from(counts))
         }
-        Step::Fresh | Step::Steered if hop.first() != NodeSlot::NONE => (hop.first(), CHAINED),
+        ChainStep::Fresh | ChainStep::Steered if hop.first() != NodeSlot::NONE => {
+            (hop.first(), CHAINED)
+        }
         _ => (lost.first(), CHAINED_TO_LOST),
     };
-    let starts_here = matches!(step, Step::Fresh | Step::Steered);
+    let starts_here = matches!(step, ChainStep::Fresh | ChainStep::Steered);
     if node == NodeSlot::NONE {
         if is_owner || (starts_here && can_open) {
             return Decision::Deliver;
         }
         return steer::with_ttl(packet, bucket.owner, RETURNED);
     }
-    if starts_here && is_owner && packet.kind != Kind::IcmpError {
+    if starts_here && is_owner && packet.kind != PacketKind::IcmpError {
         // No other node has flows or clients of a bucket that has not moved.
         let has_moved = hop.moved() && page.is_some_and(|page| kernel::now() <= page.moved_until);
         if is_new && !(has_moved || bucket.was_chained || bucket.client_is_elsewhere) {

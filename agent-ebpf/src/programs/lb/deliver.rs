@@ -4,7 +4,7 @@
 use lodestone_ebpf::{DropReason, FlowRole, Ip, LocalPod, Port, tunnel};
 
 use super::decision::Decision;
-use crate::conntrack::{self, Entry};
+use crate::conntrack::{self, FlowEntry};
 use crate::forward::fib::{NextHop, Route};
 use crate::maps::{PEER_IPS, get, local_pod, public, uplink};
 use crate::packet::{Frame, Macs, Packet, Verdict, rewrite};
@@ -12,7 +12,7 @@ use crate::report::count;
 
 /// Decides to translate the packet as its flow says.
 #[inline(always)]
-pub fn on_flow(packet: &mut Packet, flow: Entry) -> Decision {
+pub fn on_flow(packet: &mut Packet, flow: FlowEntry) -> Decision {
     (packet.to, packet.target_link) = (flow.to, flow.via_link);
     conntrack::update(packet, flow);
     Decision::Deliver

@@ -6,7 +6,7 @@ use super::affinity::{self, Known};
 use super::decision::Decision;
 use super::{daisy_chain, deliver};
 use crate::maps::{READY, get};
-use crate::packet::{Frame, Kind, Packet};
+use crate::packet::{Frame, Packet, PacketKind};
 use crate::{conntrack, kernel};
 
 verified_once! {
@@ -32,7 +32,7 @@ verified_once! {
                 Decision::Deliver => {}
                 elsewhere => return elsewhere,
             }
-            if packet.kind == Kind::IcmpError {
+            if packet.kind == PacketKind::IcmpError {
                 return Decision::drop(DropReason::OrphanIcmpError);
             }
             if !choose_pod(packet) {

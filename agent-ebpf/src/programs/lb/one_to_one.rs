@@ -9,7 +9,7 @@ use super::decision::Decision;
 use super::deliver;
 use crate::conntrack;
 use crate::maps::local_pod;
-use crate::packet::{Frame, Kind, Packet, parse};
+use crate::packet::{Frame, Packet, PacketKind, parse};
 
 verified_once! {
     pub fn decide_for_one_pod<F: Frame>(frame: F, packet: &mut Packet, public: &PublicAddress) -> Decision {
@@ -21,7 +21,7 @@ verified_once! {
         if let Err(reason) = parse::transport(frame, packet) {
             return Decision::drop(reason);
         }
-        if packet.kind != Kind::OrphanFragment
+        if packet.kind != PacketKind::OrphanFragment
             // SAFETY: the entry is used only in this statement, which makes no other look-up.
             && let Some(flow) = unsafe { conntrack::find(&packet.tuple) }
             && flow.role == FlowRole::REQUEST
@@ -33,7 +33,7 @@ verified_once! {
         {
             return deliver::on_flow(packet, flow);
         }
-        if packet.kind == Kind::Headers {
+        if packet.kind == PacketKind::Headers {
             packet.pod = Endpoint::new(public.pod, packet.tuple.dst_port);
             return deliver::on_new_flow(frame, packet, public.pod_link);
         }

@@ -2,9 +2,9 @@
 
 use lodestone_ebpf::{AddressMode, DropReason, Flow, FlowRole, FrontendKey, Tuple};
 
-use crate::conntrack::{self, Entry};
+use crate::conntrack::{self, FlowEntry};
 use crate::maps::{FRONTENDS, cached_frontend, get, public, uplink};
-use crate::packet::{Frame, Kind, Packet, Skb, Verdict, rewrite};
+use crate::packet::{Frame, Packet, PacketKind, Skb, Verdict, rewrite};
 use crate::report::count;
 
 /// Returns `None` if the packet is not a reply after all, and so may take the pod's identity.
@@ -12,10 +12,10 @@ use crate::report::count;
 pub fn from_pod(
     skb: Skb,
     packet: &mut Packet,
-    mut flow: Entry,
+    mut flow: FlowEntry,
     has_identity: bool,
 ) -> Option<Verdict> {
-    if packet.kind == Kind::OrphanFragment {
+    if packet.kind == PacketKind::OrphanFragment {
         return None;
     }
     // The address may have moved on, or the pod's address have gone to another tenant.
@@ -45,7 +45,7 @@ pub fn from_external<F: Frame>(frame: F, packet: &mut Packet) -> Option<Verdict>
 }
 
 #[inline(always)]
-fn send<F: Frame>(frame: F, packet: &mut Packet, flow: Entry) -> Verdict {
+fn send<F: Frame>(frame: F, packet: &mut Packet, flow: FlowEntry) -> Verdict {
     count::sent(frame, packet);
     packet.to = flow.to;
     let written = rewrite::translate(frame, packet);

@@ -5,7 +5,7 @@ use lodestone_ebpf::{AddressMode, DropReason, NodeSlot, PublicAddress, SourceLis
 use super::decision::Decision;
 use super::{daisy_chain, deliver, frontend, local, one_to_one, reply, steer};
 use crate::maps::{local_pod, uplink};
-use crate::packet::{Frame, FrontendMatch, Kind, Packet, Ports, Verdict, parse, rewrite};
+use crate::packet::{Frame, FrontendMatch, Packet, PacketKind, Ports, Verdict, parse, rewrite};
 use crate::report::count;
 use crate::snat;
 
@@ -33,7 +33,7 @@ fn decide_by_port<F: Frame>(frame: F, packet: &mut Packet, has_external: bool) -
     if let Some(reason) = parse::transport(frame, packet).err().or_else(|| packet.lacks_ports()) {
         return Decision::drop(reason);
     }
-    if packet.ports == Ports::EchoRequest && packet.kind != Kind::IcmpError {
+    if packet.ports == Ports::EchoRequest && packet.kind != PacketKind::IcmpError {
         let written = rewrite::answer_ping(frame.cold(), packet);
         return Decision::Done(Verdict::Reflect.if_written(written));
     }

@@ -13,7 +13,7 @@ use crate::maps::borrow_mut;
 use crate::verifier;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum PacketKind {
     /// It has its own transport header: it is whole, or the first fragment.
     Headers,
     /// A later fragment. Its tuple has the ports of the first.
@@ -72,7 +72,7 @@ pub struct Packet {
     /// For a packet that is too big, the size that would fit.
     pub mtu: u16,
     pub tcp: TcpFlags,
-    pub kind: Kind,
+    pub kind: PacketKind,
     pub ports: Ports,
     /// The TTL that the packet arrived with.
     pub ttl: u8,
@@ -186,7 +186,7 @@ impl Packet {
         (self.tuple.src_port, self.tuple.dst_port) = (Port(0), Port(0));
         self.tuple.set_zone(0);
         (self.quoted_transport, self.counters, self.mtu) = (0, Self::NO_COUNTERS, 0);
-        (self.tcp, self.kind, self.ports) = (TcpFlags(0), Kind::Headers, Ports::None);
+        (self.tcp, self.kind, self.ports) = (TcpFlags(0), PacketKind::Headers, Ports::None);
         (self.from_inside, self.matched) = (from_inside, FrontendMatch::Nothing);
         self
     }
@@ -201,8 +201,8 @@ impl Packet {
     #[inline(always)]
     pub fn lacks_ports(&self) -> Option<DropReason> {
         match (self.kind, self.ports) {
-            (Kind::OrphanFragment, _) => Some(DropReason::OrphanFragment),
-            (Kind::IcmpError, Ports::None) => Some(DropReason::OrphanIcmpError),
+            (PacketKind::OrphanFragment, _) => Some(DropReason::OrphanFragment),
+            (PacketKind::IcmpError, Ports::None) => Some(DropReason::OrphanIcmpError),
             (_, Ports::None) => Some(DropReason::UnsupportedProtocol),
             _ => None,
         }
@@ -211,7 +211,8 @@ impl Packet {
     /// Whether the packet may be the first of its flow, as any UDP datagram may.
     #[inline(always)]
     pub fn starts_a_flow(&self) -> bool {
-        self.tcp.opens() || (self.tuple.protocol == Protocol::UDP && self.kind != Kind::IcmpError)
+        self.tcp.opens()
+            || (self.tuple.protocol == Protocol::UDP && self.kind != PacketKind::IcmpError)
     }
 
     /// The acknowledgement that a TCP segment with a FIN calls for.

@@ -14,7 +14,7 @@ mod unaligned;
 mod verdict;
 mod xdp;
 
-pub use self::context::{FrontendMatch, Kind, Packet, Ports};
+pub use self::context::{FrontendMatch, Packet, PacketKind, Ports};
 pub use self::frame::{Frame, IP_HEADER, Macs};
 pub use self::skb::{Mark, Skb};
 pub use self::verdict::Verdict;

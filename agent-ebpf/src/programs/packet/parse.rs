@@ -8,7 +8,7 @@ use network_types::icmp::Icmpv4Hdr;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use network_types::udp::UdpHdr;
 
-use super::context::{ECHO_PORT, Kind, Packet, Ports};
+use super::context::{ECHO_PORT, Packet, PacketKind, Ports};
 use super::frame::{Frame, IP_HEADER, MAX_OFFSET, Wire};
 use super::tcp::TcpFlags;
 use crate::maps::{FRAGMENTS, copied};
@@ -119,7 +119,7 @@ pub fn is_plain<F: Frame>(frame: F, packet: &Packet) -> bool {
             && frame.load(IP_HEADER + 6).is_some_and(|field: u16| field & FRAGMENT_BITS == 0)
     };
     has_plain_header
-        && packet.kind == Kind::Headers
+        && packet.kind == PacketKind::Headers
         && matches!(packet.tuple.protocol, Protocol::TCP | Protocol::UDP)
 }
 
@@ -261,10 +261,11 @@ fn later_fragment(packet: &mut Packet, id: u32, offset: u16) -> Parsed {
         return Err(DropReason::Malformed);
     }
     let Some([src, dst]) = copied(&FRAGMENTS, &fragment_key(packet, id)) else {
-        packet.kind = Kind::OrphanFragment;
+        packet.kind = PacketKind::OrphanFragment;
         return Ok(());
     };
-    (packet.kind, packet.tuple.src_port, packet.tuple.dst_port) = (Kind::LaterFragment, src, dst);
+    (packet.kind, packet.tuple.src_port, packet.tuple.dst_port) =
+        (PacketKind::LaterFragment, src, dst);
     packet.ports = match packet.tuple.protocol {
         Protocol::TCP | Protocol::UDP | Protocol::SCTP => Ports::Pair,
         _ if dst == ECHO_PORT => Ports::EchoRequest,
@@ -292,7 +293,7 @@ verified_once! {
             ports(frame, inner)?;
             packet.quoted_transport = inner.transport;
         }
-        (packet.kind, packet.ports, packet.tuple) = (Kind::IcmpError, inner.ports, inner.tuple.reversed());
+        (packet.kind, packet.ports, packet.tuple) = (PacketKind::IcmpError, inner.ports, inner.tuple.reversed());
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use network_types::tcp::TcpHdr;
 use network_types::udp::UdpHdr;
 
 use super::checksum::{Delta, Field, crc32c_change};
-use super::context::{Kind, Packet, Ports};
+use super::context::{Packet, PacketKind, Ports};
 use super::frame::{Frame, IP_HEADER, Macs};
 use super::parse::{self, ECHO_ID, ECHO_REPLY, ECHO_REQUEST, ICMP_HEADER};
 use crate::verifier::family;
@@ -71,7 +71,7 @@ pub fn chain_flag<F: Frame>(frame: F, packet: &Packet, is_set: bool) -> Option<(
 verified_once! {
     /// Rewrites the packet's addresses and ports to [`Packet::to`].
     pub fn translate<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
-        if packet.kind == Kind::IcmpError {
+        if packet.kind == PacketKind::IcmpError {
             // Two calls, as one would take more stack than Linux 6.1 allows.
             translate_quoted(frame.cold(), packet)?;
             translate_error(frame.cold(), packet)
@@ -86,7 +86,7 @@ fn translate_headers<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     let (from, to) = (&packet.tuple, &packet.to);
     let addresses = address_delta(from, to);
     write_addresses(frame, IP_HEADER, &to.src, &to.dst, addresses)?;
-    if packet.kind != Kind::Headers {
+    if packet.kind != PacketKind::Headers {
         return Some(());
     }
     if from.protocol == Protocol::SCTP {
@@ -168,7 +168,7 @@ pub fn swap_addresses<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
 #[inline(never)]
 pub fn answer_ping<F: Frame>(frame: F, packet: &Packet) -> Option<()> {
     return_to_sender(frame, packet)?;
-    if packet.kind != Kind::Headers {
+    if packet.kind != PacketKind::Headers {
         return Some(());
     }
     let word = |types: [u8; 2]| u16::from_ne_bytes([types[family(packet.ipv6)], 0]);

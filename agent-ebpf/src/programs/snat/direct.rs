@@ -9,7 +9,7 @@ use lodestone_ebpf::{Flow, Ip, Port, Protocol, Tuple};
 
 use crate::kernel;
 use crate::maps::{DIRECT, SYNS, copied};
-use crate::packet::{Frame, Kind, Packet, parse};
+use crate::packet::{Frame, Packet, PacketKind, parse};
 
 /// The data that a SYN may carry, and its answer acknowledge.
 const MAX_SYN_DATA: u32 = 1500;
@@ -49,7 +49,7 @@ pub fn is_reply(packet: &Packet) -> bool {
     let idle_seconds = if is_tcp { Flow::TCP_IDLE_SECONDS } else { Flow::UDP_IDLE_SECONDS };
     let is_open = now <= seen.after(idle_seconds);
     // The client's later packets are not recorded, so the pod's keep a TCP connection alive.
-    if is_open && is_tcp && packet.kind != Kind::IcmpError && seen != now {
+    if is_open && is_tcp && packet.kind != PacketKind::IcmpError && seen != now {
         let _ = DIRECT.insert(key, &now, 0);
     }
     is_open

@@ -10,7 +10,7 @@ use super::shared;
 use crate::conntrack;
 use crate::maps::{POD_LINKS, get, is_internal, local_pod, this_node};
 use crate::packet::parse::{self, Network};
-use crate::packet::{Frame, Kind, Packet, Skb, Verdict, rewrite};
+use crate::packet::{Frame, Packet, PacketKind, Skb, Verdict, rewrite};
 
 /// Translates a packet from the gateway to `own`, the pod's address. The pod's own flows come here
 /// too, so that none of them shares a port with one that it forwards.
@@ -35,7 +35,7 @@ pub fn inbound(skb: Skb, packet: &mut Packet) -> Verdict {
         return Verdict::Pass;
     }
     packet.tuple.set_zone(skb.link());
-    if parse::transport(skb.cold(), packet).is_err() || packet.kind == Kind::OrphanFragment {
+    if parse::transport(skb.cold(), packet).is_err() || packet.kind == PacketKind::OrphanFragment {
         return Verdict::Pass;
     }
     // SAFETY: no other look-up follows.

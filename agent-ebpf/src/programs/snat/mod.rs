@@ -9,13 +9,18 @@ pub mod shared;
 
 use lodestone_ebpf::{DropReason, LocalPod, SnatMode};
 
-use crate::conntrack::Entry;
+use crate::conntrack::FlowEntry;
 use crate::packet::{Packet, Skb, Verdict, rewrite};
 use crate::report::count;
 
 /// Gives a pod's packet the source of its identity. `flow` is the packet's entry, if it has one.
 #[inline(always)]
-pub fn translate(skb: Skb, packet: &mut Packet, pod: &LocalPod, flow: Option<Entry>) -> Verdict {
+pub fn translate(
+    skb: Skb,
+    packet: &mut Packet,
+    pod: &LocalPod,
+    flow: Option<FlowEntry>,
+) -> Verdict {
     match pod.snat {
         SnatMode::ONE_TO_ONE => {
             packet.to = packet.tuple;

@@ -5,9 +5,9 @@
 
 use lodestone_ebpf::{Blocks, DropReason, FlowRole, Ip, LocalPod, Port, Tuple};
 
-use crate::conntrack::{self, Entry};
+use crate::conntrack::{self, FlowEntry};
 use crate::maps::{BLOCKS, MAPPINGS, borrow_mut, copied, local_pod};
-use crate::packet::{Frame, Kind, Packet, Ports, Skb};
+use crate::packet::{Frame, Packet, PacketKind, Ports, Skb};
 
 /// Sets [`Packet::to`] to have `source`, from the packet's entry `flow` or for a new flow.
 ///
@@ -16,7 +16,7 @@ use crate::packet::{Frame, Kind, Packet, Ports, Skb};
 pub fn outbound(
     skb: Skb,
     packet: &mut Packet,
-    flow: Option<Entry>,
+    flow: Option<FlowEntry>,
     source: &Ip,
     grant: u32,
 ) -> Result<(), DropReason> {
@@ -32,8 +32,8 @@ pub fn outbound(
         return Ok(());
     }
     match (packet.kind, packet.ports) {
-        (Kind::IcmpError, _) => Err(DropReason::OrphanIcmpError),
-        (Kind::LaterFragment, _) => Err(DropReason::OrphanFragment),
+        (PacketKind::IcmpError, _) => Err(DropReason::OrphanIcmpError),
+        (PacketKind::LaterFragment, _) => Err(DropReason::OrphanFragment),
         (_, Ports::EchoReply) => Err(DropReason::Unsolicited),
         _ => open(skb, packet, source, grant),
     }

@@ -27,7 +27,7 @@ pub enum Topic {
         #[arg(long)]
         port: Option<u16>,
         #[command(flatten)]
-        pods: pods::Options,
+        pods: pods::PodOptions,
     },
     /// The links' MTUs, and who answers ARP or NDP for these addresses.
     Wire {

@@ -55,7 +55,7 @@ pub struct Displaced {
 
 /// The hook at which our program sees a link's incoming packets.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Hook {
+pub enum AttachedHook {
     Xdp,
     Tc { why: NoXdp },
 }
@@ -108,20 +108,25 @@ impl Hooks {
     /// Attaches to an uplink. `no_xdp` is a reason not to try XDP. With `tc_too`, the TC program is
     /// attached behind XDP as well, for offloaded flows, packets that must leave by another link,
     /// and a bond's ARP and NDP.
-    pub fn attach(&mut self, link: &HostLink, no_xdp: Option<NoXdp>, tc_too: bool) -> Result<Hook> {
+    pub fn attach(
+        &mut self,
+        link: &HostLink,
+        no_xdp: Option<NoXdp>,
+        tc_too: bool,
+    ) -> Result<AttachedHook> {
         // Egress is attached first, so that no packet is delivered whose reply would not be
         // translated.
         self.attach_tc(link.index, TC_EGRESS)?;
         let hook = match no_xdp.or_else(|| self.attach_xdp(link).err()) {
-            None => Hook::Xdp,
-            Some(why) => Hook::Tc { why },
+            None => AttachedHook::Xdp,
+            Some(why) => AttachedHook::Tc { why },
         };
-        if hook == Hook::Xdp && !tc_too {
+        if hook == AttachedHook::Xdp && !tc_too {
             self.unpin(link.index, TC_INGRESS)?;
         } else {
             self.attach_tc(link.index, TC_INGRESS)?;
         }
-        if hook != Hook::Xdp {
+        if hook != AttachedHook::Xdp {
             self.unpin(link.index, XDP_INGRESS)?;
         }
         Ok(hook)

@@ -147,12 +147,12 @@ mod tests {
     const PTP: &str = r#"{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp"}]}"#;
     const COPIED: [&str; 2] = ["10-a-lodestone.conflist ptp lodestone-cni", "10-a.conflist ptp"];
 
-    struct Node {
+    struct FakeNode {
         chain: CniChain,
         dirs: [tempfile::TempDir; 2],
     }
 
-    impl Node {
+    impl FakeNode {
         fn new() -> Self {
             let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
             for plugin in ["ptp", "multus"] {
@@ -195,7 +195,7 @@ mod tests {
 
     #[test]
     fn the_copy_sorts_first_and_follows_the_original() {
-        let mut node = Node::new();
+        let mut node = FakeNode::new();
         node.join(false).unwrap();
         assert_eq!(node.files(), COPIED);
 
@@ -210,13 +210,13 @@ mod tests {
 
     #[test]
     fn no_copy_is_made_beside_multus_or_after_another_program_has_taken_one_away() {
-        let mut node = Node::new();
+        let mut node = FakeNode::new();
         node.join(false).unwrap();
         node.write("00-multus.conf", r#"{"cniVersion": "0.3.1", "name": "m", "type": "multus"}"#);
         assert!(node.join(true).unwrap_err().contains("multus does not allow"));
         assert_eq!(node.files(), ["00-multus.conf", COPIED[1]]);
 
-        let mut node = Node::new();
+        let mut node = FakeNode::new();
         node.join(false).unwrap();
         let copy = node.path("10-a-lodestone.conflist");
         fs::rename(&copy, copy.with_added_extension("cilium_bak")).unwrap();
@@ -228,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_drop_in_takes_the_copys_place_and_leaves_nothing_behind() {
-        let mut node = Node::new();
+        let mut node = FakeNode::new();
         node.join(false).and_then(|()| node.join(true)).unwrap();
         assert_eq!(node.files(), [COPIED[1], "a"]);
         assert!(fs::read_to_string(node.path("a").join(DROP_IN)).unwrap().contains(PLUGIN));
@@ -238,7 +238,7 @@ mod tests {
 
     #[test]
     fn nothing_is_chained_unless_the_runtime_can_find_our_program() {
-        let mut node = Node::new();
+        let mut node = FakeNode::new();
         fs::remove_file(node.dirs[1].path().join("ptp")).unwrap();
         assert!(node.join(true).unwrap_err().contains("cni.binDir does not have"));
         assert_eq!(node.files(), [COPIED[1]]);

@@ -40,7 +40,7 @@ use crate::side_by_side::Testbed;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
-struct Arguments {
+struct BenchArguments {
     /// Without any, all but the `large` ones, `neighbour` and `soak`.
     #[arg(ignore_case = true)]
     names: Vec<Benchmark>,
@@ -117,7 +117,7 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    let arguments = BenchArguments::parse();
     match arguments.tool {
         Some(Tool::Send(stream)) => println!("Sent with {:?}", stream.send()?),
         Some(Tool::Busy { seconds }) => {
@@ -134,9 +134,9 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn run(arguments: &Arguments, report: &mut Report) -> Result<()> {
+fn run(arguments: &BenchArguments, report: &mut Report) -> Result<()> {
     use Benchmark::*;
-    let Arguments { names, services, cuts, minutes, seed, .. } = arguments;
+    let BenchArguments { names, services, cuts, minutes, seed, .. } = arguments;
     let wants = |one| {
         names.contains(&one)
             || names.is_empty()
