@@ -112,11 +112,10 @@ impl Scenario {
     fn remove_objects(&self) -> Result<()> {
         let kubectl = |args: &[&str]| self.lab.kubectl().args(args).read();
         let selector = format!("--selector={SCENARIO_LABEL}={}", self.home.name());
-        kubectl(&["delete", STOCK_KINDS, &selector, "--wait=false"])?;
         if self.lab.options().bare {
-            return Ok(());
+            return kubectl(&["delete", STOCK_KINDS, &selector, "--wait=false"]).map(drop);
         }
-        kubectl(&["delete", OUR_KINDS, &selector, "--wait=false"])?;
+        kubectl(&["delete", &format!("{STOCK_KINDS},{OUR_KINDS}"), &selector, "--wait=false"])?;
 
         // Retained addresses would fill the default class over many runs in one lab.
         let columns = "-ocustom-columns=:.metadata.name,:.spec.claimRef.namespace";

@@ -79,6 +79,12 @@ impl Build {
         Self::run(Profile::Debug, suites.chain(["--bin=lodestone-agent".into()]))
     }
 
+    /// Builds every binary, and these test suites.
+    pub fn binaries_and_suites(names: &[&str]) -> Result<Self> {
+        let suites = names.iter().map(|name| format!("--test={name}"));
+        Self::run(Profile::Debug, suites.chain(["--bins".into()]))
+    }
+
     /// Builds every binary and every test.
     pub fn everything() -> Result<Self> {
         Self::run(Profile::Debug, ["--all-targets".to_owned()])

@@ -22,6 +22,8 @@ static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("PATH", workspace::search_path());
+    // Kubernetes is written in Go, and by default spends much of its time on collecting garbage.
+    command.env("GOGC", "400");
     command
 }
 

@@ -76,8 +76,9 @@ spec:
           {{- end }}
           readinessProbe:
             httpGet: {host: {{ quote $probeHost }}, port: {{ $port }}, path: /readyz}
-            periodSeconds: 2
+            periodSeconds: 1
             timeoutSeconds: 2
+            failureThreshold: 6
           # On a node with no CPU to spare, the kernel can take minutes to verify the programs.
           startupProbe:
             httpGet: {host: {{ quote $probeHost }}, port: {{ $port }}, path: /healthz}

@@ -33,6 +33,9 @@ metadata:
     {{- include "lodestone.labels" . | nindent 4 }}
 spec:
   replicas: {{ $controller.replicas }}
+  # Every new replica starts before an old one stops, so an upgrade seldom changes the leader twice.
+  strategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   selector:
     matchLabels:
       {{- include "lodestone.selector" "controller" | nindent 6 }}
@@ -112,8 +115,9 @@ spec:
             - {name: metrics, containerPort: 9744}
           readinessProbe:
             httpGet: {port: metrics, path: /readyz}
-            periodSeconds: 2
+            periodSeconds: 1
             timeoutSeconds: 2
+            failureThreshold: 6
           livenessProbe:
             httpGet: {port: metrics, path: /healthz}
             timeoutSeconds: 5

@@ -10,7 +10,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::suites::{NODE_TESTS, PACKET_TESTS, ROUTER_TESTS};
+use self::suites::{NEED_ROOT, NODE_TESTS, PACKET_TESTS, ROUTER_TESTS};
 use crate::cargo::Build;
 use crate::lab::{CNI_DIR_VARIABLE, Options};
 use crate::process::{Run, command};
@@ -95,7 +95,7 @@ pub fn run(Selection { part, names, keep, cni_dir }: &Selection) -> Result<()> {
 fn run_all() -> Result<Vec<String>> {
     use Part::*;
 
-    progress::step("Building everything");
+    progress::step("Building");
     let build = Cluster.build(false)?;
     let run = |part: Part| {
         let labs = scenarios::choose(part.labs(), false, None);
@@ -172,7 +172,8 @@ impl Part {
             Self::Node => Build::suites(&[NODE_TESTS])?,
             Self::Kernels => Build::suites(&[PACKET_TESTS, NODE_TESTS])?,
             Self::Routers => Build::suites(&[ROUTER_TESTS])?,
-            _ => Build::everything()?,
+            Self::Quick | Self::Unit => Build::everything()?,
+            _ => Build::binaries_and_suites(&NEED_ROOT)?,
         };
         if self.needs_a_lab() && !keep {
             image::write(Options::default().images(), &build)?;

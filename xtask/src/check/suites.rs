@@ -15,7 +15,8 @@ pub const NODE_TESTS: &str = "node";
 pub const ROUTER_TESTS: &str = "routers";
 pub const SCENARIOS: &str = "cluster";
 pub const ROUTED_SCENARIOS: &str = "routed";
-const NEED_ROOT: [&str; 5] = [PACKET_TESTS, NODE_TESTS, ROUTER_TESTS, SCENARIOS, ROUTED_SCENARIOS];
+pub const NEED_ROOT: [&str; 5] =
+    [PACKET_TESTS, NODE_TESTS, ROUTER_TESTS, SCENARIOS, ROUTED_SCENARIOS];
 
 /// More such tests run at once than a small machine has cores.
 pub const MOSTLY_WAITING: &str = "--test-threads=6";

@@ -56,6 +56,11 @@ pub(super) fn build(options: &Options) -> Result<()> {
         Fabric::Split => build_split(options)?,
         Fabric::Bgp => build_racks(options)?,
     }
+    // Scenarios learn that an address is silent when `control` has asked for it three times.
+    Host::Control.sysctl(&[
+        "net.ipv4.neigh.eth0.retrans_time_ms=400",
+        "net.ipv6.neigh.eth0.retrans_time_ms=400",
+    ])?;
     connect_client()
 }
 

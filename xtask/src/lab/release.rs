@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::control_plane::kubectl;
 use super::{API_PORT, Fabric, Family, Host, admin_kubeconfig};
-use crate::process::{PATIENCE, Run};
+use crate::process::{PATIENCE, Run, in_parallel};
 use crate::workspace;
 
 pub const NAMESPACE: &str = "lodestone-system";
@@ -28,6 +28,8 @@ pub(super) fn apply<'a>(
     let mut helm = Host::Control.command("helm");
     helm.args(["upgrade", "--install", "lodestone"]).arg(workspace::chart());
     helm.args(["--namespace", NAMESPACE, "--create-namespace", "--reset-values"]);
+    // The API server validates the objects anyway, and this spares Helm from parsing its schemas.
+    helm.arg("--disable-openapi-validation");
     // Takes back the fields that a scenario changed behind Helm's back, such as a replica count.
     helm.args(["--force-conflicts", "--set", DEFAULT_CLASS]);
     helm.args((Fabric::current() == Fabric::Bgp).then_some("--set=bgp=true"));
@@ -37,12 +39,14 @@ pub(super) fn apply<'a>(
     let flag = |setting: &str| if setting.starts_with('{') { "--set-json" } else { "--set" };
     helm.args(settings.map(|setting| format!("{}={setting}", flag(setting)))).read()?;
 
-    wait_for_rollout(CONTROLLER)?;
-    if !has_kube_proxy {
-        // The refresh only saves time, and may fail if an agent's pod is replaced meanwhile.
-        refresh_discovery().ok();
-    }
-    wait_for_rollout(AGENT)
+    in_parallel([CONTROLLER, AGENT], |workload| {
+        wait_for_rollout(workload)?;
+        if workload == CONTROLLER && !has_kube_proxy {
+            // The refresh only saves time, and may fail if an agent's pod is replaced meanwhile.
+            refresh_discovery().ok();
+        }
+        Ok(())
+    })
 }
 
 pub(super) fn uninstall() -> Result<()> {

@@ -74,10 +74,23 @@ pub async fn run() -> Result<Vec<Row>> {
     let lost = udp_stream.since(mark).await.lost as f64;
 
     let [(_, small_time, small), (samples, time, memory)] = &measured[..] else { unreachable!() };
-    let p99 = react::p99(samples);
+    let p99 = react::p99(&samples.packets);
     let mut rows = vec![
         Row::against_target("neighbour, endpoint change, p99", "ms", p99, P99_TARGET_MS),
-        Row::new("neighbour, endpoint change".into(), "ms", samples.clone(), "alone", alone),
+        Row::new(
+            "neighbour, endpoint change".into(),
+            "ms",
+            samples.packets.clone(),
+            "alone",
+            alone.packets,
+        ),
+        Row::new(
+            "neighbour, the API write in that change, p99".into(),
+            "ms",
+            vec![react::p99(&samples.writes)],
+            "alone",
+            vec![react::p99(&alone.writes)],
+        ),
         Row::against_target("neighbour, lost", "packets", lost, 0.0),
     ];
     let growth = |name: &str, unit, full: f64, tenth: f64| {
@@ -96,6 +109,15 @@ pub async fn run() -> Result<Vec<Row>> {
 async fn memory(scenario: &Exclusive) -> Result<[f64; 2]> {
     let agent = scenario.disturb(|lab| lab.agent_process(Host::Node(1))).await;
     Ok([usage::megabytes(usage::controller()?, "VmHWM")?, usage::megabytes(agent, "VmHWM")?])
+}
+
+/// Milliseconds from the start of each write.
+#[derive(Default)]
+struct Reactions {
+    /// Until the API server has answered.
+    writes: Vec<f64>,
+    /// Until a packet has reached the new endpoint.
+    packets: Vec<f64>,
 }
 
 struct Modest {
@@ -120,15 +142,17 @@ impl Modest {
         Self { moving: ready("moving").await, steady: ready("steady").await, pods }
     }
 
-    async fn react(&self, namespace: &Namespace) -> Result<Vec<f64>> {
-        let mut samples = Vec::new();
+    async fn react(&self, namespace: &Namespace) -> Result<Reactions> {
+        let mut samples = Reactions::default();
         for pod in self.pods.chunks(1).rev().cycle().take(SAMPLES) {
             sleep(PAUSE).await;
             let change = async {
+                let start = Instant::now();
                 namespace.update(slice("moving", Family::V4, (PORT, SPARE_PORT), pod)).await;
+                samples.writes.push(start.elapsed().as_secs_f64() * 1000.0);
                 Ok(())
             };
-            samples.push(react::time(change, self.moving, &pod[0]).await?);
+            samples.packets.push(react::time(change, self.moving, &pod[0]).await?);
         }
         Ok(samples)
     }
