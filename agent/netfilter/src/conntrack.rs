@@ -4,7 +4,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, Tuple};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, NetfilterProtoFamily};
@@ -12,19 +12,22 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessageInner, Netfilter
 use crate::policy::Policy;
 use crate::socket::{Netfilter, request};
 
-/// Removes the connections whose translation was chosen under `old` and is wrong under `new`.
-pub fn forget(old: &Policy, new: &Policy) -> Result<()> {
+/// Removes the connections whose translation was chosen under one of `old` and is wrong under `new`.
+pub fn forget(old: &[Policy], new: &Policy) -> Result<()> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let (netfilter, mut stale) = (Netfilter::open()?, Vec::new());
     let dump = request(header, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
-    netfilter.exchange(&[dump], |message| {
-        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = message
-            && let Some(pod) = stale_source(&attributes, old, new)
-        {
-            attributes.retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
-            stale.push((pod, attributes));
-        }
-    })?;
+    netfilter
+        .exchange(&[dump], |message| {
+            if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = message
+                && let Some(pod) = stale_source(&attributes, old, new)
+            {
+                attributes
+                    .retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
+                stale.push((pod, attributes));
+            }
+        })
+        .context("cannot read conntrack; that takes nf_conntrack_netlink")?;
     for (pod, original) in stale {
         let family =
             if pod.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
@@ -36,7 +39,7 @@ pub fn forget(old: &Policy, new: &Policy) -> Result<()> {
     Ok(())
 }
 
-fn stale_source(attributes: &[ConntrackAttribute], old: &Policy, new: &Policy) -> Option<IpAddr> {
+fn stale_source(attributes: &[ConntrackAttribute], old: &[Policy], new: &Policy) -> Option<IpAddr> {
     let (mut original, mut reply) = (None, None);
     for attribute in attributes {
         match attribute {
@@ -47,7 +50,8 @@ fn stale_source(attributes: &[ConntrackAttribute], old: &Policy, new: &Policy) -
     }
     let ((pod, _), (destination, answered_to)) = (original?, reply?);
     let (applies, is_masqueraded) = (new.applies(pod, destination), answered_to != pod);
-    let is_stale = if is_masqueraded { applies } else { !applies && old.applies(pod, destination) };
+    let applied = || old.iter().any(|old| old.applies(pod, destination));
+    let is_stale = if is_masqueraded { applies } else { !applies && applied() };
     is_stale.then_some(pod)
 }
 

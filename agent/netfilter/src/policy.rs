@@ -46,6 +46,10 @@ impl Addresses {
         self.0[index(ip)].contains(&number(ip))
     }
 
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self([0, 1].map(|family| &self.0[family] & &other.0[family]))
+    }
+
     pub(crate) fn ranges(&self, ipv6: bool) -> impl Iterator<Item = &RangeInclusive<u128>> {
         self.0[usize::from(ipv6)].iter()
     }

@@ -148,9 +148,13 @@ impl Table {
     }
 }
 
-pub fn remove() -> Result<()> {
+pub fn exists() -> bool {
     let get = request(inet(), Message::GetTable(table()), NLM_F_ACK);
-    if Netfilter::open().and_then(|socket| socket.exchange(&[get], drop)).is_err() {
+    Netfilter::open().and_then(|socket| socket.exchange(&[get], drop)).is_ok()
+}
+
+pub fn remove() -> Result<()> {
+    if !exists() {
         return Ok(());
     }
     commit(&Netfilter::open()?, delete_table()).context("cannot remove our nftables rules")

@@ -5,6 +5,7 @@ pub mod buckets;
 pub mod egress_route;
 mod inputs;
 pub mod links;
+pub mod narrowing;
 mod node_id;
 pub mod pod_ranges;
 pub mod pods;

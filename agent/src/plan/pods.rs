@@ -28,6 +28,17 @@ pub struct PodEntries {
 pub type Lists = BTreeMap<u32, Arc<Destinations>>;
 
 impl PodEntries {
+    /// The destinations of the pod on `link`, if its identity has a list.
+    pub fn list_of(&self, link: u32) -> Option<&Arc<Destinations>> {
+        self.lists.get(&self.links.get(&link)?.destinations(link))
+    }
+
+    pub fn drop_unused_lists(&mut self) {
+        let names = self.links.iter().map(|(link, pod)| pod.destinations(*link));
+        let used = BTreeSet::from_iter(names);
+        self.lists.retain(|name, _| used.contains(name));
+    }
+
     /// Removes a list, so that its identities apply to every destination. Returns their pods'
     /// links.
     pub fn drop_list(&mut self, name: u32) -> Vec<u32> {
@@ -81,8 +92,7 @@ pub fn carried_over(
         let has_them = sandbox.has_other_programs.into();
         entries.links.entry(*link).and_modify(|pod| pod.has_other_programs = has_them);
     }
-    let used = BTreeSet::from_iter(entries.links.iter().map(|(link, pod)| pod.destinations(*link)));
-    entries.lists.retain(|name, _| used.contains(name));
+    entries.drop_unused_lists();
     entries.pods.retain(|_, pod| entries.links.contains_key(&pod.link));
     for (ip, pod) in ordinary(sandboxes) {
         if entries.pods.get(&ip).is_none_or(|kept| kept.link < pod.link) {
@@ -172,9 +182,9 @@ pub fn netfilter(
     internal: impl Iterator<Item = IpNet>,
     uplinks: BTreeSet<u32>,
 ) -> Policy {
-    let pods = entries.pods.iter().filter_map(|(ip, pod)| {
-        let list = entries.lists.get(&entries.links.get(&pod.link)?.destinations(pod.link));
-        Some(((*ip).into(), list.map(|list| list.addresses.clone())))
+    let pods = entries.pods.iter().filter(|(_, pod)| entries.links.contains_key(&pod.link));
+    let pods = pods.map(|(ip, pod)| {
+        ((*ip).into(), entries.list_of(pod.link).map(|list| list.addresses.clone()))
     });
     Policy { pods: pods.collect(), internal: internal.collect(), uplinks }
 }

@@ -8,12 +8,15 @@ use inotify::{Inotify, WatchMask};
 use lodestone_cni::Attachment;
 use tokio::sync::{mpsc, watch};
 
+use super::masquerade::Flush;
 use crate::programmer::PodState;
 
 pub enum Event {
     Starting(Admission),
     /// The pod with this UID has lost its identity.
     Released(String),
+    /// Conntrack's stale entries have been cleared, or could not be.
+    Flushed(Flush),
     /// The runtime has written or removed a pod's record.
     RecordsChanged,
     /// Something has changed where our hook is installed.

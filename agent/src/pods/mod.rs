@@ -102,6 +102,7 @@ impl Pods {
         match event {
             Event::Starting(admission) => self.starting.push(admission),
             Event::Released(uid) => programmer.release(uid),
+            Event::Flushed(outcome) => self.exemption.on_flushed(outcome, programmer),
             Event::RecordsChanged => self.registry.read_records(host),
             Event::InstallChanged => self.installer.try_again(),
         }
@@ -156,7 +157,7 @@ impl Pods {
     /// Why pods on this node cannot be trusted to leave as their identities.
     pub fn faults(&self) -> impl Iterator<Item = Fault> + use<> {
         let not_called = self.evidence.ignores_the_hook.then_some(Fault::HookNotCalled);
-        let no_rules = self.exemption.failure.clone().map(Fault::RulesNotInstalled);
+        let no_rules = self.exemption.failure().cloned().map(Fault::RulesNotInstalled);
         let hook = self.installer.fault.clone();
         let not_called = not_called.filter(|_| hook != Some(Fault::HookOff));
         not_called.into_iter().chain(hook).chain(no_rules)
@@ -199,7 +200,7 @@ impl Pods {
         hooks: &mut Hooks,
         programmer: &mut Programmer,
     ) {
-        self.exemption.update(programmer);
+        self.exemption.update(programmer, &self.events);
         self.hooked.retain(|link, _| sandboxes.contains_key(link));
         for (link, sandbox) in sandboxes {
             // Offload would skip the link's other programs, and with them the CNI's policy.
@@ -219,8 +220,9 @@ impl Pods {
             let link =
                 sandboxes.iter().find(|(link, s)| s.pod == *pod && self.hooked.contains_key(link));
             let found = link.map(|(link, _)| programmer.pod_state(*link));
-            let is_safe =
-                |found: &PodState| *found == PodState::Ordinary || self.exemption.failure.is_none();
+            let is_safe = |found: &PodState| {
+                *found == PodState::Ordinary || self.exemption.failure().is_none()
+            };
             state.send_replace(found.filter(is_safe));
         }
     }

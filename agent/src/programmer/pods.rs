@@ -13,7 +13,7 @@ use lodestone_proto::pod_digest;
 
 use super::{Programmer, plan_inputs};
 use crate::desired::DesiredAddress;
-use crate::plan::{pod_ranges, pods};
+use crate::plan::{Sandbox, pod_ranges, pods};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PodState {
@@ -63,12 +63,26 @@ impl Programmer {
         self.pods.released.insert(uid);
     }
 
+    /// Grows whenever [`Self::netfilter_policy`] may have changed for a pod.
     pub(crate) fn pods_revision(&self) -> u64 {
-        self.tables.pods_revision
+        self.tables.pods_revision + self.pods.narrowings.changes()
+    }
+
+    /// Grows whenever a pod's identity is to stop applying to a destination.
+    pub fn narrowings_revision(&self) -> u64 {
+        self.pods.narrowings.revision()
+    }
+
+    /// Lets the maps take those changes, now that the CNI masquerades the connections again.
+    pub fn set_narrowings_followed(&mut self, revision: u64) {
+        self.pods.narrowings.set_followed(revision);
     }
 
     pub(crate) fn netfilter_policy(&self) -> Policy {
-        pods::netfilter(self.tables.pods(), self.tables.internal_networks(), self.uplinks())
+        let written = self.tables.pods();
+        let mut policy = pods::netfilter(written, self.tables.internal_networks(), self.uplinks());
+        self.pods.narrowings.apply(&mut policy, written);
+        policy
     }
 
     pub(crate) fn uplinks(&self) -> BTreeSet<u32> {
@@ -127,9 +141,14 @@ impl Programmer {
     pub(super) fn write_pods(&mut self) -> Result<()> {
         self.pending.pods.clear();
         let (withheld, written) = (self.withheld_links(), &self.tables.pods().lists);
-        let entries =
+        let mut entries =
             pods::plan(&plan_inputs!(self), &withheld, written, |ip| self.tables.counters_of(ip));
-        self.pods.released.clear();
+        // A released pod stays so for as long as it waits for netfilter.
+        let is_released = |(link, _): &(&u32, &Sandbox)| !entries.links.contains_key(link);
+        let released: Vec<_> = self.local.sandboxes.iter().filter(is_released).collect();
+        self.pods.narrowings.defer(&mut entries, self.tables.pods());
+        let waiting = released.into_iter().filter(|(link, _)| entries.links.contains_key(link));
+        self.pods.released = waiting.map(|(_, sandbox)| sandbox.pod.uid.clone()).collect();
         self.put_pods(entries)
     }
 
@@ -170,7 +189,9 @@ impl Programmer {
             this.has_gateway_beside_programs = has_gateway.into();
         })?;
         if self.pods.planned.as_ref() != Some(&entries) {
-            self.pods.failures = self.tables.put_pods(entries.clone());
+            // A list that has failed is not mended by being deferred.
+            self.pods.failures.retain(|link, _| self.pods.narrowings.is_deferred(*link));
+            self.pods.failures.extend(self.tables.put_pods(entries.clone()));
             self.pods.planned = Some(entries);
         }
         Ok(())

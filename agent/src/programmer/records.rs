@@ -7,6 +7,7 @@ use lodestone_ebpf::Ip;
 
 use crate::plan::address::Attraction;
 use crate::plan::egress_route::PublicSegment;
+use crate::plan::narrowing::Narrowings;
 use crate::plan::pods::PodEntries;
 use crate::util::RefCounts;
 
@@ -75,6 +76,7 @@ pub(super) struct PodRecords {
     pub planned: Option<PodEntries>,
     /// The UIDs of the pods that are known to have lost their identity.
     pub released: BTreeSet<String>,
+    pub narrowings: Narrowings,
     pub internal_networks: BTreeSet<IpNet>,
     /// The CNI's ranges that have had a pod of this node.
     pub ranges: BTreeSet<IpNet>,

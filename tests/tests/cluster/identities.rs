@@ -1,19 +1,21 @@
 //! What an EgressIdentity applies to, and its source ports.
 
 use std::io::{BufRead, BufReader};
-use std::net::{SocketAddr, TcpStream};
-use std::time::Instant;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use futures::future::{FutureExt, LocalBoxFuture};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
 use lodestone_api::{AGENT_NOT_READY_TAINT, EgressIdentity};
 use lodestone_tests::manifest::{HTTP, claim, identity, load_balancer, toolbox};
 use lodestone_tests::{
-    Attached, Family, Host, Metrics, Netns, Probe, Scenario, Server, eventually,
+    Attached, Capture, Family, Host, Metrics, Netns, Probe, Scenario, Server, eventually,
 };
 use serde_json::json;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use xtask::lab::NAMESPACE;
 use xtask::process::PATIENCE;
 
@@ -33,6 +35,55 @@ async fn destinations_can_be_included_and_excluded() {
     probe.leaves_as(&addresses, &included).await.unwrap();
     probe.leaves_as(&node, &excluded).await.unwrap();
     probe.leaves_as(&node, &unlisted).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_busy_flow_goes_from_the_identity_to_the_node_and_never_shows_the_pod() {
+    let scenario = Scenario::shared().await;
+    let [first, second] = [(); 2].map(|()| Server::outside());
+    scenario.create(claim("nat").dual()).await;
+    scenario.create(identity("nat")).await;
+    scenario.create(toolbox("nat")).await;
+    let Attached { pod, addresses } = Attached::until_ready(&scenario, "nat").await;
+    let [v4, v6] = Family::BOTH.map(|family| pod.address(family));
+    let capture = Capture::start(Host::Router, &format!("src host {v4} or src host {v6}"));
+
+    let hand_back = async |server: &Server, change: LocalBoxFuture<'_, ()>| {
+        let probe = Probe::from(&pod);
+        probe.leaves_as(&addresses, server).await.unwrap();
+        let open = |at: SocketAddr| probe.udp(at.ip(), at.port()).unwrap();
+        let sockets = Family::BOTH.map(|family| open(server.at(family)));
+        // The flows send without a pause, so that they meet each step that the agent takes.
+        let keep_sending = async {
+            loop {
+                for socket in &sockets {
+                    socket.send(b"?").await.unwrap();
+                }
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let until_masqueraded = async {
+            change.await;
+            for (family, socket) in Family::BOTH.into_iter().zip(&sockets) {
+                let (node, mut reply) = (pod.node.address(family), [0; 64]);
+                let is_the_node = async |reply: &mut [u8]| {
+                    let length = socket.recv(reply).await.unwrap();
+                    let seen = str::from_utf8(&reply[..length]).unwrap().trim();
+                    seen.parse::<SocketAddr>().unwrap().ip() == node
+                };
+                while !is_the_node(&mut reply).await {}
+            }
+        };
+        tokio::select! {
+            () = keep_sending => {}
+            done = timeout(PATIENCE, until_masqueraded) => done.expect("the flows are masqueraded"),
+        }
+    };
+    let excluded = Family::BOTH.map(|family| first.at(family).ip());
+    let narrower = identity("nat").spec(json!({"excludedDestinations": excluded}));
+    hand_back(&first, scenario.update(narrower).map(drop).boxed_local()).await;
+    hand_back(&second, scenario.start_deleting::<EgressIdentity>("nat").boxed_local()).await;
+    assert_eq!(capture.sources(), [] as [IpAddr; 0]);
 }
 
 #[tokio::test]

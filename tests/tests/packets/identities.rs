@@ -265,6 +265,8 @@ fn a_pod_that_is_no_longer_listed_stays_blocked_until_the_controller_confirms() 
     let withheld = s.node.programmer.withheld()[0].uid.clone();
     s.node.programmer.release(withheld);
     s.node.program();
+    assert_eq!(s.send(2, &sent), Err(Why::NoIdentity), "until the CNI masquerades it");
+    s.node.follow_narrowings();
     s.leaves_as(2, sent.clone(), sent);
 }
 

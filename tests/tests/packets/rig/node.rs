@@ -115,6 +115,12 @@ impl Node {
         self.program_at(datapath::now());
     }
 
+    /// Goes on as the agent does once netfilter has let go of the destinations that pods have lost.
+    pub fn follow_narrowings(&mut self) {
+        self.programmer.set_narrowings_followed(self.programmer.narrowings_revision());
+        self.program();
+    }
+
     fn program_at(&mut self, now: Tick) {
         loop {
             for (ip, programmed) in self.programmer.program(self.local.clone(), now) {

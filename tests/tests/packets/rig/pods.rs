@@ -75,6 +75,7 @@ impl NodeWithPods {
     pub fn set(&mut self, addresses: &[wire::Address], pods: Vec<wire::Pod>) {
         self.node.programmer.accept(wire::Update { pods, ..snapshot(addresses) });
         self.node.program();
+        self.node.follow_narrowings();
     }
 
     pub fn send(&mut self, pod: u8, packet: &Packet) -> Result<(u32, Vec<u8>), Why> {
