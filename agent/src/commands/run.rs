@@ -23,6 +23,7 @@ use crate::status::{Status, http};
 use crate::{liveness, slow_path};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const LONGEST_OVERTAKING: Duration = Duration::from_secs(1);
 const QUEUED_UPDATES: usize = 64;
 const QUEUED_POD_EVENTS: usize = 1024;
 
@@ -110,10 +111,17 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
 
     let mut check = tokio::time::interval(CHECK_INTERVAL);
     let (mut batch, mut has_worked) = (Vec::new(), true);
+    let mut busy_since: Option<Instant> = None;
     loop {
         agent.status.record_turn();
         let announce_at = agent.next_announcement().unwrap_or(Instant::now() + CHECK_INTERVAL);
         let is_idle = agent.programmer.is_idle();
+        busy_since = (!is_idle).then(|| busy_since.unwrap_or_else(Instant::now));
+        // Updates overtake the writes of large addresses, but not for ever, or a busy stream would
+        // starve the acknowledgements.
+        let may_overtake = agent.programmer.has_begun_everything()
+            && !delivered.is_empty()
+            && busy_since.is_some_and(|then| then.elapsed() < LONGEST_OVERTAKING);
         tokio::select! {
             biased;
             _ = terminate.recv() => return Ok(()),
@@ -128,8 +136,7 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
             Some(notification) = notifications.recv() => if !agent.on_notification(&notification) {
                 continue;
             },
-            // Pending work comes before new updates, so that a busy stream cannot starve the acks.
-            () = std::future::ready(()), if !is_idle => {}
+            () = std::future::ready(()), if !is_idle && !may_overtake => {}
             Some(event) = pod_events.recv() => agent.on_pod_event(event),
             _ = check.tick() => {
                 agent.check();

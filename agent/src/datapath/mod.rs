@@ -34,6 +34,7 @@ pub use self::rings::notifications;
 use self::rings::when_readable;
 pub(crate) use self::sweep::PAUSE_PER_SWEEP;
 pub use self::sweep::Sweeper;
+pub(crate) use self::tables::Steps;
 pub use self::tables::Tables;
 
 pub struct Datapath {

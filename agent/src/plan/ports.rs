@@ -13,6 +13,18 @@ use super::buckets::{self, Member};
 use super::{NodeId, PlanInputs};
 use crate::desired::{DesiredAddress, ServicePort};
 
+/// A port has at least a page of buckets and a page of daisy chains.
+const ENTRIES_OF_A_PORT: usize = 2;
+
+/// A plan that is made a few ports at a time.
+#[derive(Default)]
+pub struct PortPlan {
+    pub entries: PortEntries,
+    /// How many of the address's ports are in `entries`.
+    planned: usize,
+    known: BTreeMap<Vec<Member>, Buckets>,
+}
+
 #[derive(Default)]
 pub struct PortEntries {
     pub frontends: BTreeMap<FrontendKey, Frontend>,
@@ -63,11 +75,24 @@ impl Buckets {
 }
 
 impl PortPlanner<'_> {
-    pub fn entries(&self, ip: Ip, address: &DesiredAddress, counters: u32) -> PortEntries {
-        let (mut entries, mut known) = (PortEntries::default(), BTreeMap::new());
-        for port in &address.ports {
+    /// Plans further ports until `budget`, which counts map entries, runs out. Returns whether the
+    /// plan is complete.
+    pub fn advance(
+        &self,
+        PortPlan { entries, planned, known }: &mut PortPlan,
+        ip: Ip,
+        address: &DesiredAddress,
+        counters: u32,
+        budget: &mut usize,
+    ) -> bool {
+        for port in &address.ports[*planned..] {
+            if *budget == 0 {
+                return false;
+            }
+            let cost = ENTRIES_OF_A_PORT + port.backends.len() + port.source_ranges.len();
+            (*planned, *budget) = (*planned + 1, budget.saturating_sub(cost));
             let key = FrontendKey::new(ip, port.port, port.protocol);
-            self.add_port(&mut entries, key, port, &mut known);
+            self.add_port(entries, key, port, known);
             let list = port.sources.name(port.protocol, port.port);
             let key = |network| super::pods::key(counters, network).in_list(list);
             entries.sources.extend(port.source_ranges.iter().map(|network| (key(network), 1)));
@@ -80,7 +105,7 @@ impl PortPlanner<'_> {
             }
             entries.frontends.insert(FrontendKey::of_blocks(ip), page);
         }
-        entries
+        true
     }
 
     fn add_port(

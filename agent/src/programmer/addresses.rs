@@ -2,13 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
-use lodestone_ebpf::{Ip, NodeSlot, Tick};
+use lodestone_ebpf::{Ip, Tick};
 
+use super::address_write::{AddressWrite, Outcome};
 use super::{Programmed, Programmer, Written, plan_inputs};
 use crate::desired::DesiredAddress;
 use crate::plan::address;
-use crate::plan::ports::PortPlanner;
+
+/// A turn of this size takes a millisecond or two, which is the longest that a takeover may wait.
+const ADDRESSES_AT_A_TIME: usize = 64;
+const ENTRIES_AT_A_TIME: usize = 1024;
+/// An address of a usual size is written whole in its first slice.
+const ENTRIES_OF_A_FIRST_SLICE: usize = 256;
 
 impl Programmer {
     /// The message for each address that is not fully served.
@@ -52,61 +57,51 @@ impl Programmer {
         written
     }
 
-    pub(super) fn write_pending(&mut self, limit: usize, now: Tick) -> Written {
-        let mut batch: Vec<_> =
-            std::iter::from_fn(|| self.pending.addresses.pop_first()).take(limit).collect();
+    /// Begins the writes of some changed addresses, and goes on with one that is under way.
+    pub(super) fn write_pending(&mut self, now: Tick) -> Written {
+        self.under_way.retain(|write| !self.pending.addresses.contains(&write.ip));
+        let changed = std::iter::from_fn(|| self.pending.addresses.pop_first());
+        let mut batch: Vec<_> = changed.take(ADDRESSES_AT_A_TIME).collect();
         // Removals go first, to make room.
         batch.sort_by_key(|ip| self.desired.addresses.contains_key(ip));
-        let write = |ip| {
-            let (programmed, problem) =
-                self.write(ip, now).unwrap_or_else(|error| (None, Some(format!("{error:#}"))));
-            self.addresses.set_problem(ip, problem);
-            self.addresses.set(ip, programmed)
-        };
-        batch.into_iter().map(write).collect()
+
+        let (mut written, mut left) = (Vec::new(), ENTRIES_AT_A_TIME);
+        for ip in batch {
+            let mut budget = left.min(ENTRIES_OF_A_FIRST_SLICE);
+            if budget == 0 {
+                self.pending.addresses.insert(ip);
+                continue;
+            }
+            left -= budget;
+            match self.begin_write(ip) {
+                Ok(write) => written.extend(self.write_slice(write, &mut budget, now)),
+                Err(error) => written.push(self.record(ip, (None, Some(format!("{error:#}"))))),
+            }
+            left += budget;
+        }
+        if let Some(write) = self.under_way.pop_front() {
+            written.extend(self.write_slice(write, &mut left, now));
+        }
+        written
     }
 
-    fn write(&mut self, ip: Ip, now: Tick) -> Result<(Option<Programmed>, Option<String>)> {
-        self.addresses.tied_to_pods.remove(&ip);
-        self.addresses.with_egress_route.remove(&ip);
-        self.addresses.with_fast_path.remove(&ip);
-        let address = self.desired.addresses.get(&ip);
-        self.internal_is_stale |= match address.is_some_and(DesiredAddress::is_delegated) {
-            true => self.addresses.delegated.insert(ip),
-            false => self.addresses.delegated.remove(&ip),
+    fn write_slice(
+        &mut self,
+        mut write: AddressWrite,
+        budget: &mut usize,
+        now: Tick,
+    ) -> Option<(Ip, Option<Programmed>)> {
+        let outcome = self.advance(&mut write, budget, now);
+        let outcome = outcome.unwrap_or_else(|error| Some((None, Some(format!("{error:#}")))));
+        let Some(outcome) = outcome else {
+            self.under_way.push_back(write);
+            return None;
         };
-        let Some(address) = address else {
-            return self.tables.remove_address(ip).map(|()| (None, None));
-        };
-        let inputs = plan_inputs!(self);
-        let mut plan = address::plan(&inputs, ip, address);
-        if plan.entry.node == NodeSlot::THIS_NODE {
-            self.addresses.tied_to_pods.insert(ip);
-        }
-        if plan.entry.relay != NodeSlot::NONE || plan.entry.out_link != 0 {
-            self.addresses.with_egress_route.insert(ip);
-        }
-        if address.has_fast_path && address.serving_nodes().any(|node| *node == self.node) {
-            self.addresses.with_fast_path.insert(ip);
-        }
-        plan.entry.counters = self.tables.assign_counters(ip, &address.claim)?;
+        Some(self.record(write.ip, outcome))
+    }
 
-        let (written, owners) = (self.tables.ports.written(), &self.pods.owners);
-        let ports = PortPlanner { inputs: &inputs, written, owners, now }.entries(
-            ip,
-            address,
-            plan.entry.counters,
-        );
-        self.addresses.tied_to_pods.extend(ports.lacks_a_pod.then_some(ip));
-        let failure = self.tables.put_address(ip, plan.entry, &ports, plan.blocks).err();
-        let programmed = Programmed {
-            claim: address.claim.clone(),
-            counters: plan.entry.counters,
-            attraction: plan.attraction,
-            segment: plan.segment,
-            blocks: plan.blocks.map_or(0, |blocks| blocks.count),
-        };
-        let problem = plan.problem.map(|problem| problem.to_string());
-        Ok((Some(programmed), failure.map(|error| format!("{error:#}")).or(problem)))
+    fn record(&mut self, ip: Ip, (programmed, problem): Outcome) -> (Ip, Option<Programmed>) {
+        self.addresses.set_problem(ip, problem);
+        self.addresses.set(ip, programmed)
     }
 }

@@ -7,12 +7,13 @@
 //!
 //! No failure ends the agent or holds up anything else. Each is reported, and tried again.
 
+mod address_write;
 mod addresses;
 mod nodes;
 mod pods;
 mod records;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use anyhow::Result;
 use lodestone_ebpf::{Ip, Mac, NodeSlot, Tick};
 use lodestone_proto::agent as wire;
 
+use self::address_write::AddressWrite;
 pub(crate) use self::pods::PodState;
 pub use self::records::Programmed;
 use self::records::{AddressRecords, PodRecords};
@@ -30,9 +32,6 @@ use crate::host::{self, Host, Routes};
 use crate::plan::NodeId;
 use crate::plan::egress_route::PublicSegment;
 use crate::plan::{Incarnations, Sandboxes, links};
-
-/// A batch of this size takes a few milliseconds, which is the longest that a takeover may wait.
-const ADDRESSES_AT_A_TIME: usize = 64;
 
 /// The state that comes from the node itself, and not from the controller.
 #[derive(Clone, Default, PartialEq)]
@@ -62,6 +61,8 @@ pub struct Programmer {
     tables: Tables,
     desired: Desired,
     pending: Changes,
+    /// The writes of large addresses, which take several turns.
+    under_way: VecDeque<AddressWrite>,
     /// Until a snapshot comes, the maps hold what an earlier agent wrote, and are left alone.
     synced: bool,
     local: LocalState,
@@ -101,6 +102,7 @@ impl Programmer {
             tables,
             desired: Desired::default(),
             pending: Changes::default(),
+            under_way: VecDeque::new(),
             synced: false,
             local: LocalState::default(),
             slots: BTreeMap::new(),
@@ -120,7 +122,14 @@ impl Programmer {
 
     /// Whether every accepted update is in the maps.
     pub fn is_idle(&self) -> bool {
-        self.pending.addresses.is_empty() && self.segments.iter().eq(self.addresses.segments.keys())
+        self.has_begun_everything()
+            && self.under_way.is_empty()
+            && self.segments.iter().eq(self.addresses.segments.keys())
+    }
+
+    /// Whether every changed address is written, or at least being written.
+    pub fn has_begun_everything(&self) -> bool {
+        self.pending.addresses.is_empty()
     }
 
     pub(crate) fn has_fast_path(&self) -> bool {
@@ -243,10 +252,10 @@ impl Programmer {
         self.queue_affected(&before, &changed_nodes);
 
         if written.is_empty() {
-            written = self.write_pending(ADDRESSES_AT_A_TIME, now);
+            written = self.write_pending(now);
         }
         self.attempt(Self::write_node);
-        if self.pending.addresses.is_empty() {
+        if self.pending.addresses.is_empty() && self.under_way.is_empty() {
             // A removed node keeps its slot until here, when no bucket refers to it any more.
             let left: Vec<_> =
                 self.tables.peers.ids().filter(|id| !self.slots.contains_key(id)).collect();

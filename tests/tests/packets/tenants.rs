@@ -2,14 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use lodestone_agent::datapath::{Limits, UntypedMap};
+use lodestone_agent::datapath::{self, Limits, UntypedMap};
 use lodestone_ebpf::{DropReason as Why, Ip};
 use lodestone_proto::agent::pod::Mode;
 use lodestone_proto::{agent as wire, pod_digest};
 
 use crate::build::{tcp, udp};
 use crate::network::pod_link;
-use crate::rig::{LIMITS, NodeWithPods, Outcome, VARIANTS, Variant, identity};
+use crate::rig::{LIMITS, NodeWithPods, Outcome, VARIANTS, Variant, identity, snapshot};
 use crate::table::{check, from_wire};
 
 const TINY: Limits = Limits { entries: Some(64), ..LIMITS };
@@ -25,6 +25,38 @@ fn restricted(v: Variant, host: u8, others: u8) -> wire::Address {
     address.ports[0].source_ranges = networks(others);
     address.ports[0].source_ranges.push(ipnet::IpNet::from(v.client(1).ip()).to_string());
     address
+}
+
+/// A Service with the UDP ports `1..=count`.
+fn with_udp_ports(v: Variant, host: u8, count: u32) -> wire::Address {
+    let mut address = v.service((v.public(host), 80).into(), 1, &[(1, 2, true)]);
+    let udp = address.ports.iter().find(|port| port.protocol == 17).unwrap().clone();
+    address.ports = (1..=count).map(|port| wire::Port { port, ..udp.clone() }).collect();
+    address
+}
+
+#[test]
+fn a_small_address_overtakes_a_large_one_whose_write_may_start_again_at_any_point() {
+    let v = VARIANTS[0];
+    let mut s = NodeWithPods::with_limits(v, LIMITS);
+    let is_served = |s: &mut NodeWithPods, host, port| {
+        let request = udp(v.client(1), (v.public(host), port).into());
+        !matches!(s.node.receive(&request.bytes()), Outcome::Dropped(_))
+    };
+    for (turns, small_ports) in [1, 4, 6, 7, 8].into_iter().zip(1..) {
+        let addresses =
+            |large| [with_udp_ports(v, 128, large), with_udp_ports(v, 129, small_ports)];
+        s.set(&[with_udp_ports(v, 128, 1)], vec![]);
+        s.node.programmer.accept(snapshot(&addresses(1500)));
+        for _ in 0..turns {
+            s.node.programmer.program(s.node.local.clone(), datapath::now());
+        }
+        assert!(is_served(&mut s, 129, small_ports as u16) && !s.node.programmer.is_idle());
+
+        s.set(&addresses(1000), vec![]);
+        let served = Vec::from_iter((1..=1500).filter(|port| is_served(&mut s, 128, *port)));
+        assert_eq!(served, Vec::from_iter(1..=1000), "after {turns} turns");
+    }
 }
 
 #[test]

@@ -21,7 +21,8 @@ use self::addresses::Addresses;
 use self::namespaces::Namespaces;
 use self::peers::Peers;
 use self::pod_links::PodLinks;
-use self::ports::Ports;
+pub(crate) use self::ports::Steps;
+use self::ports::{Ports, Step};
 use super::Counters;
 use super::maps::{Fill, Mirror};
 use crate::plan::pods::PodEntries;
@@ -36,6 +37,9 @@ pub struct Tables {
     counter_slots: Slots<Ip>,
     namespaces: Namespaces,
     pub(crate) ports: Ports,
+    /// The pods that have lost a listing. Each stays in `addresses` until a write ends, as it may
+    /// yet gain another.
+    unlisted: BTreeSet<Ip>,
     blocks: Mirror<Ip, Blocks>,
 
     pod_links: PodLinks,
@@ -73,6 +77,7 @@ impl Tables {
             traffic,
             namespaces: Namespaces::new(namespaces),
             ports,
+            unlisted: BTreeSet::new(),
             pod_links,
             pods,
             pods_revision: 0,
@@ -108,18 +113,35 @@ impl Tables {
         Ok(slot)
     }
 
+    pub(crate) fn take_steps(
+        &mut self,
+        of: &PublicAddress,
+        steps: impl Iterator<Item = Step>,
+    ) -> Result<()> {
+        for step in steps {
+            let listed = if let Step::List((key, _)) = &step { Some(key.dst) } else { None };
+            if let Step::Unlist(key) = &step {
+                self.unlisted.insert(key.dst);
+            }
+            self.ports.take_step(step, of)?;
+            listed.into_iter().try_for_each(|pod| self.write_pod(pod))?;
+        }
+        Ok(())
+    }
+
+    /// Ends the write of an address. `ports` is the outcome of its steps.
     pub(crate) fn put_address(
         &mut self,
         ip: Ip,
         entry: PublicAddress,
-        ports: &PortEntries,
+        ports: Result<()>,
         blocks: Option<Blocks>,
     ) -> Result<()> {
-        let ports = self.write_ports(ip, &entry, ports);
         if ports.is_err() {
             // A partial write could leave a port without its source ranges, and uses up room.
-            self.write_ports(ip, &entry, &PortEntries::default())?;
+            self.take_steps(&entry, self.ports.steps(ip, entry.counters, PortEntries::default()))?;
         }
+        self.write_unlisted()?;
         self.addresses.put(ip, entry.into())?;
         // Blocks are written after the ports, so that replies to a new block are already steered
         // here.
@@ -135,31 +157,25 @@ impl Tables {
         self.addresses.put(ip, PublicAddress { attracted_on: link.unwrap_or(0), ..entry }.into())
     }
 
-    pub(crate) fn remove_address(&mut self, ip: Ip) -> Result<()> {
+    /// Returns the entry with which to take the steps that remove the address's ports.
+    pub(crate) fn begin_removal(&mut self, ip: Ip) -> Result<PublicAddress> {
         self.blocks.remove(&ip)?;
         let counters = self.counters_of(&ip).unwrap_or(u32::MAX);
-        self.write_ports(
-            ip,
-            &PublicAddress { counters, ..PublicAddress::zeroed() },
-            &PortEntries::default(),
-        )?;
+        Ok(PublicAddress { counters, ..PublicAddress::zeroed() })
+    }
+
+    pub(crate) fn end_removal(&mut self, ip: Ip) -> Result<()> {
+        self.write_unlisted()?;
         if self.addresses.public(&ip).is_some() {
             self.addresses.remove(&ip)?;
         }
+        self.namespaces.remove(self.counters_of(&ip).unwrap_or(u32::MAX));
         self.counter_slots.release(&ip);
-        self.namespaces.remove(counters);
         self.write_pod(ip)
     }
 
-    fn write_ports(&mut self, ip: Ip, of: &PublicAddress, entries: &PortEntries) -> Result<()> {
-        let mut gone = BTreeSet::new();
-        // Listings change before the frontends do, or a flow could find a removed pod still listed.
-        let written = self.ports.list(ip, &entries.listed, &mut gone).and_then(|()| {
-            let pods = BTreeSet::from_iter(entries.listed.keys().map(|key| key.dst));
-            pods.into_iter().try_for_each(|pod| self.write_pod(pod))?;
-            self.ports.write(ip, of, entries)
-        });
-        gone.into_iter().try_for_each(|pod| self.write_pod(pod)).and(written)
+    fn write_unlisted(&mut self) -> Result<()> {
+        std::mem::take(&mut self.unlisted).into_iter().try_for_each(|pod| self.write_pod(pod))
     }
 
     /// The link that an endpoint's pod was last known to have, or 0.

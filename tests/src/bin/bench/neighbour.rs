@@ -75,6 +75,7 @@ pub async fn run() -> Result<Vec<Row>> {
 
     let [(_, small_time, small), (samples, time, memory)] = &measured[..] else { unreachable!() };
     let p99 = react::p99(&samples.packets);
+    let alone_after_writes = react::p99(&alone.after_writes());
     let mut rows = vec![
         Row::against_target("neighbour, endpoint change, p99", "ms", p99, P99_TARGET_MS),
         Row::new(
@@ -90,6 +91,13 @@ pub async fn run() -> Result<Vec<Row>> {
             vec![react::p99(&samples.writes)],
             "alone",
             vec![react::p99(&alone.writes)],
+        ),
+        Row::new(
+            "neighbour, from that write's answer to the packet, p99".into(),
+            "ms",
+            vec![react::p99(&samples.after_writes())],
+            "alone",
+            vec![alone_after_writes],
         ),
         Row::against_target("neighbour, lost", "packets", lost, 0.0),
     ];
@@ -118,6 +126,13 @@ struct Reactions {
     writes: Vec<f64>,
     /// Until a packet has reached the new endpoint.
     packets: Vec<f64>,
+}
+
+impl Reactions {
+    fn after_writes(&self) -> Vec<f64> {
+        let both = self.packets.iter().zip(&self.writes);
+        both.map(|(packet, write)| (packet - write).max(0.0)).collect()
+    }
 }
 
 struct Modest {
