@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use lodestone_proto::EncodedUpdate;
-use lodestone_proto::agent::Update;
+use lodestone_proto::agent::{Address, Update};
 use prost::Message;
 use prost::bytes::Bytes;
-use prost::encoding::{WireType, encode_key, encode_varint};
+use prost::encoding::{WireType, encode_key, encode_varint, message};
 
 use crate::desired::{Changes, ListedPod};
 
@@ -51,6 +51,14 @@ fn encode(fill: impl FnOnce(&mut Update)) -> Bytes {
     let mut update = Update::default();
     fill(&mut update);
     update.encode_to_vec().into()
+}
+
+/// Encodes an update with only this address, which may be too large to copy into one.
+fn encode_address(address: &Address) -> Bytes {
+    const ADDRESSES_FIELD: u32 = 6;
+    let mut bytes = Vec::new();
+    message::encode(ADDRESSES_FIELD, address, &mut bytes);
+    bytes.into()
 }
 
 /// Encodes an update with only this pod, leaving off its destinations. The length counts them, so
@@ -98,8 +106,7 @@ impl DesiredStateCache {
             self.set(Name::Node(name), node, |update| &mut update.nodes);
         }
         for (ip, address) in changes.addresses {
-            let address = address.map(Arc::unwrap_or_clone);
-            self.set(Name::Address(ip), address, |update| &mut update.addresses);
+            self.store(Name::Address(ip), address.as_deref().map(encode_address));
         }
         for (entry, listed) in changes.pods {
             let name = Name::Pod { node: entry.pod.node.clone(), uid: entry.pod.uid.clone() };

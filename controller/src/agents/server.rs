@@ -1,13 +1,14 @@
 //! The gRPC service for agents.
 //!
-//! Each agent has one update in flight, and gets the next once it has acknowledged that one.
-//! Changes meanwhile gather in the desired-state cache, so there is no queue to grow.
+//! Each agent has a few updates in flight, and gets more as it acknowledges those. Changes
+//! meanwhile gather in the desired-state cache, so there is no queue to grow.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use kube::Client;
@@ -17,7 +18,7 @@ use lodestone_proto::agent::{Classification, Facts, PodName, Report, report};
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, mpsc, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
@@ -35,6 +36,8 @@ const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
 /// An agent that takes longer to acknowledge is disconnected, because announcements wait for every
 /// connected agent.
 const ACK_TIMEOUT: Duration = Duration::from_secs(30);
+/// More than one, so that a small change need not wait for an agent to write a large one.
+const MAX_IN_FLIGHT: usize = 16;
 /// A node's links must fit in its PublicIPNode.
 const MAX_LINKS: usize = 1024;
 /// The most calls on one connection: the agent's stream, and one `Classify` for each starting pod.
@@ -129,6 +132,13 @@ impl Controller for Service {
     }
 }
 
+#[derive(Clone, Copy)]
+struct SentUpdate {
+    revision: u64,
+    is_snapshot: bool,
+    at: Instant,
+}
+
 struct AgentStream {
     node: String,
     leader: Leader,
@@ -176,32 +186,51 @@ impl AgentStream {
 
     async fn send(&self) -> Result<Infallible, Status> {
         let (mut desired, mut acked) = (self.leader.desired.clone(), self.acked.subscribe());
+        let mut in_flight = VecDeque::<SentUpdate>::new();
         loop {
-            let sent = self.sent.load(Relaxed);
-            let newer = desired.wait_for(|desired| desired.revision > sent);
-            let needs_snapshot = newer.await.map_err(|_| not_leading())?.needs_snapshot(sent);
-            let permit = if needs_snapshot { SNAPSHOTS_AT_ONCE.acquire().await.ok() } else { None };
-            let (revision, updates) = {
-                let desired = desired.borrow();
-                (desired.revision, desired.since(sent, &self.node))
+            let (sent, oldest) = (self.sent.load(Relaxed), in_flight.front().copied());
+            let has_room = in_flight.len() < MAX_IN_FLIGHT
+                && in_flight.back().is_none_or(|update| !update.is_snapshot);
+            let newer = async {
+                let newer = desired.wait_for(|desired| desired.revision > sent).await;
+                newer.map(|desired| desired.needs_snapshot(sent))
             };
-            self.sent.store(revision, Relaxed);
-            let start = Instant::now();
-            let exchange = async {
-                for update in updates {
-                    self.updates.send(Ok(update)).await.ok()?;
+            let oldest_is_acked = async {
+                let Some(oldest) = oldest else { return std::future::pending().await };
+                let is_acked = acked.wait_for(|acked| *acked >= oldest.revision);
+                let is_acked = timeout_at(oldest.at + ACK_TIMEOUT, is_acked).await;
+                is_acked.map_err(|_| overdue())?.map(|_| oldest).map_err(|_| hung_up())
+            };
+            tokio::select! {
+                biased;
+                update = oldest_is_acked => {
+                    let update = update?;
+                    in_flight.pop_front();
+                    if !update.is_snapshot {
+                        self.programming.observe(update.at.elapsed().as_secs_f64());
+                    }
                 }
-                drop(permit);
-                acked.wait_for(|acked| *acked >= revision).await.ok().map(drop)
-            };
-            timeout(ACK_TIMEOUT, exchange)
-                .await
-                .map_err(|_| Status::deadline_exceeded("an update was not acknowledged in time"))?
-                .ok_or_else(hung_up)?;
-            if !needs_snapshot {
-                self.programming.observe(start.elapsed().as_secs_f64());
+                is_snapshot = newer, if has_room => {
+                    let is_snapshot = is_snapshot.map_err(|_| not_leading())?;
+                    in_flight.push_back(self.send_since(sent, is_snapshot).await?);
+                }
             }
         }
+    }
+
+    async fn send_since(&self, sent: u64, is_snapshot: bool) -> Result<SentUpdate, Status> {
+        let _permit = if is_snapshot { SNAPSHOTS_AT_ONCE.acquire().await.ok() } else { None };
+        let (revision, messages) = {
+            let desired = self.leader.desired.borrow();
+            (desired.revision, desired.since(sent, &self.node))
+        };
+        self.sent.store(revision, Relaxed);
+        let at = Instant::now();
+        for message in messages {
+            let queued = timeout_at(at + ACK_TIMEOUT, self.updates.send(Ok(message))).await;
+            queued.map_err(|_| overdue())?.map_err(|_| hung_up())?;
+        }
+        Ok(SentUpdate { revision, is_snapshot, at })
     }
 
     async fn receive(&self, mut reports: Streaming<Report>) -> Result<Infallible, Status> {
@@ -247,6 +276,10 @@ impl AgentStream {
             }
         }
     }
+}
+
+fn overdue() -> Status {
+    Status::deadline_exceeded("an update was not acknowledged in time")
 }
 
 fn hung_up() -> Status {
