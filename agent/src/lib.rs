@@ -14,6 +14,7 @@
 //! | `commands` | The subcommands. `commands::run` starts every part, and is the event loop |
 //! | `agent` | One turn of that loop: take in an event, reconcile, and report to the controller |
 //! | `pods`, `slow_path`, `offload` | Admitting new pods; punted packets; flow offload |
+//! | `conflicts` | Finding other hosts that have our addresses |
 //! | `status` | Faults, metrics and health endpoints |
 //! | `controller`, `liveness`, `routing`, `attract` | Talking to the controller, nodes, routers and the segment |
 //! | `programmer` | Applies plans to the maps, for what has changed |
@@ -26,6 +27,7 @@
 mod agent;
 mod attract;
 pub mod commands;
+mod conflicts;
 mod controller;
 pub mod datapath;
 mod desired;

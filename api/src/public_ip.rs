@@ -154,6 +154,9 @@ pub struct PublicIPStatus {
     /// Why the address is in this phase, and what to do about it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The MAC of another host on the network that answers for the address.
+    #[serde(rename = "rivalMAC", skip_serializing_if = "Option::is_none")]
+    pub rival_mac: Option<String>,
     /// The workloads that the address serves. If there are none, no node announces the address.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub associated_to: Vec<Association>,

@@ -108,11 +108,12 @@ pub enum Reason {
     /// correct `spec.source.providerRef`.
     #[strum(props(on = "claim address"))]
     Lost,
-    /// A node, a gateway or a Service without the claim uses the address, or the address is in the
-    /// cluster's own networks. The claim keeps it.
+    /// Another host, a node, a gateway or a Service without the claim uses the address, or the
+    /// address is in the cluster's own networks. A claim that has it keeps it. A class skips it.
     ///
-    /// Stop the other use, which the message names, or delete the PublicIP.
-    #[strum(props(on = "address"))]
+    /// Stop the other use, which the message names, or delete the PublicIP. On a class, add the
+    /// address to `exclude`.
+    #[strum(props(on = "address claim class"))]
     Conflict,
 
     // Attaching a claim to a workload.
@@ -437,7 +438,8 @@ pub enum Reason {
     /// Unset the class's `spec.paused`, or the chart's `pauseAllocation`.
     #[strum(props(on = "class claim"))]
     Paused,
-    /// No agent has yet reported which addresses the network itself uses.
+    /// No agent has yet reported which addresses the network itself uses, or none is running that
+    /// could check whether another host has the address.
     ///
     /// Check that the `lodestone-agent` pods run.
     #[strum(props(on = "class claim"))]

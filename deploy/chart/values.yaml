@@ -63,6 +63,9 @@ agent:
   # How many agents an upgrade replaces at a time. Traffic flows without them, but a node whose
   # agent is away takes over no address.
   maxUnavailable: 1
+  # How often nodes probe each other, from 4 to 200. Null means 20. When a node is lost, its
+  # addresses are dark for about twice this long: see docs/failover.md.
+  probeIntervalMilliseconds: null
   # The node's address for /metrics, /healthz and /readyz. The default keeps them off the network.
   listen: 127.0.0.1:9745
   # A `tracing` filter, such as `debug` or `info,lodestone_agent=debug`.

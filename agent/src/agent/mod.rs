@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use self::next_hops::TunnelNextHops;
 pub use self::uplinks::{HookChoice, Uplinks};
 use crate::attract::{Announcer, AnnouncingLink};
+use crate::conflicts::{self, ConflictDetector};
 use crate::controller::{Delivery, Replies};
 use crate::datapath::{self, AttachedHook, Displaced, Hooks};
 use crate::host::Host;
@@ -38,6 +39,7 @@ pub struct Agent {
     pub pods: Pods,
     pub programmer: Programmer,
     pub announcer: Announcer,
+    pub conflicts: ConflictDetector,
     pub routing: Routing,
     pub status: Arc<Status>,
     pub facts: watch::Sender<Facts>,
@@ -200,6 +202,10 @@ impl Agent {
         self.announce();
         self.announcer.update_groups();
         self.status.record(written, &hooked);
+        let changed = self.programmer.take_check_changes();
+        let (desired, attracted) = (self.programmer.desired(), self.announcer.attracted());
+        let inputs = conflicts::Inputs { desired, host: &self.observed.host, attracted };
+        self.conflicts.update(changed, &inputs, now);
         if !self.programmer.is_idle() {
             return Ok(());
         }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use lodestone_ebpf::Ip;
-use lodestone_proto::agent::{Ack, Facts, Problem};
+use lodestone_ebpf::{Ip, Mac};
+use lodestone_proto::agent::{Ack, Facts, Problem, Rival};
 
 use super::{Agent, publish};
 use crate::plan::NodeId;
@@ -75,7 +75,13 @@ impl Agent {
         let is_unheard =
             |node: &&String| !unheard.is_empty() && unheard.contains(&NodeId::of(node));
         let nodes = self.programmer.desired().nodes.keys();
+        let rival = |(ip, mac): (&Ip, &Mac)| Rival {
+            ip: IpAddr::from(*ip).to_string(),
+            mac: mac.to_string(),
+        };
         let ack = Ack {
+            oldest_pending_check: self.conflicts.oldest_pending().unwrap_or(0),
+            rivals: self.conflicts.rivals().iter().take(MAX_PROBLEMS).map(rival).collect(),
             unheard_nodes: nodes.filter(is_unheard).cloned().collect(),
             revision: *revision,
             sessions: self.routing.report(*revision),

@@ -3,7 +3,7 @@
 mod groups;
 mod schedule;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ pub struct AnnouncingLink {
 
 pub struct Announcer {
     socket: Sender,
-    links: HashMap<Ip, AnnouncingLink>,
+    links: BTreeMap<Ip, AnnouncingLink>,
     schedule: Schedule,
     groups: Groups,
     /// Multicast changes to make later, as an address, a link and whether to join. Joining is slow,
@@ -42,6 +42,10 @@ impl Announcer {
             Sender::new().context("cannot open a packet socket; that takes CAP_NET_RAW")?;
         let (links, schedule, groups, memberships) = Default::default();
         Ok(Self { socket, links, schedule, groups, memberships })
+    }
+
+    pub fn attracted(&self) -> &BTreeMap<Ip, AnnouncingLink> {
+        &self.links
     }
 
     pub fn set(&mut self, ip: Ip, on: Option<AnnouncingLink>, now: Instant) {

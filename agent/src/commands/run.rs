@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use lodestone_failover::liveness::Timers;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use super::preflight;
 use crate::agent::{Agent, HookChoice, Observed, Uplinks};
 use crate::attract::Announcer;
+use crate::conflicts::ConflictDetector;
 use crate::controller::Client;
 use crate::datapath::{self, Datapath, Fill, Hooks, Limits};
 use crate::host::{Host, netlink};
@@ -40,6 +43,9 @@ pub struct RunOptions {
     token_file: PathBuf,
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     hook: HookChoice,
+    /// How many milliseconds pass between liveness probes. An address is dark for about twice that.
+    #[arg(long, default_value_t = millis(Timers::DEFAULT), value_parser = probe_intervals())]
+    probe_interval_ms: u64,
     /// Where to serve /metrics, /readyz and /healthz.
     #[arg(long, default_value = "127.0.0.1:9745")]
     listen: SocketAddr,
@@ -47,6 +53,14 @@ pub struct RunOptions {
     limits: Limits,
     #[command(flatten)]
     pods: pods::PodOptions,
+}
+
+fn millis(timers: Timers) -> u64 {
+    timers.interval.as_millis() as u64
+}
+
+fn probe_intervals() -> RangedU64ValueParser {
+    (millis(Timers::FASTEST)..=millis(Timers::SLOWEST)).into()
 }
 
 // The loop has the main thread to itself, so its system calls hold up no stream.
@@ -77,7 +91,8 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
     let (published, mut hosts) = watch::channel(Host::default());
     tokio::spawn(netlink::follow(published));
     let (facts, configs) = (watch::Sender::default(), watch::Sender::default());
-    let mut views = liveness::start(&options.node_name, configs.subscribe())?;
+    let timers = Timers { interval: Duration::from_millis(options.probe_interval_ms) };
+    let mut views = liveness::start(&options.node_name, timers, configs.subscribe())?;
     let (deliveries, mut delivered) = mpsc::channel(QUEUED_UPDATES);
     let client =
         Client::new(options.discovery_dir, options.token_file, facts.subscribe(), deliveries);
@@ -92,6 +107,7 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
         routing,
         node: options.node_name,
         announcer: Announcer::new()?,
+        conflicts: ConflictDetector::default(),
         status: status.clone(),
         facts,
         liveness: configs,
@@ -149,6 +165,7 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
                 has_worked = true;
                 batch.drain(..).for_each(|delivery| agent.on_delivery(delivery));
             }
+            () = agent.conflicts.finish_batch(agent.programmer.desired()) => {}
             () = agent.routing.changed() => {}
             () = tokio::time::sleep_until(announce_at.into()) => {
                 agent.announce();

@@ -22,6 +22,8 @@ use self::parse::log_bad_entry;
 pub struct Desired {
     pub nodes: BTreeMap<String, DesiredNode>,
     pub addresses: BTreeMap<Ip, DesiredAddress>,
+    /// The addresses that this node must check for conflicts.
+    pub checks: BTreeMap<Ip, wire::Check>,
     /// This node's pods that have an identity, by UID.
     pub pods: BTreeMap<String, IdentityPod>,
     pub internal_networks: BTreeMap<IpNet, ()>,
@@ -35,6 +37,7 @@ pub struct Desired {
 pub struct Changes {
     pub nodes: BTreeSet<String>,
     pub addresses: BTreeSet<Ip>,
+    pub checks: BTreeSet<Ip>,
     pub pods: BTreeSet<String>,
     pub internal_networks: BTreeSet<IpNet>,
     pub guarded_namespaces: BTreeSet<String>,
@@ -76,6 +79,12 @@ impl Desired {
             is_snapshot,
             record_in(&mut changes.addresses),
         );
+
+        let checks = update.checks.into_iter().filter_map(|check| {
+            Some((parse::ip(&check.ip).inspect_err(log_bad_entry).ok()?, Listed::Value(check)))
+        });
+        let removed = update.removed_checks.iter().filter_map(|ip| parse::ip(ip).ok());
+        merge(&mut self.checks, checks, removed, is_snapshot, record_in(&mut changes.checks));
 
         let pods = update.pods.iter().filter(|pod| pod.node == this_node);
         let mut lists = BTreeMap::new();

@@ -4,6 +4,7 @@ pub(crate) mod neighbour;
 pub(crate) mod netlink;
 mod netlink_events;
 pub mod packet_socket;
+pub(crate) mod prober;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;

@@ -5,9 +5,10 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use etherparse::{EtherType, IpNumber, icmpv6};
 use lodestone_ebpf::Mac;
 use rustix::event::{PollFd, PollFlags, poll};
-use socket2::{Domain, Protocol, SockAddr, SockAddrStorage, Socket, Type};
+use socket2::{Domain, Protocol, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
 
 pub const BROADCAST: [u8; 6] = [0xff; 6];
 
@@ -51,6 +52,24 @@ impl Receiver {
     pub fn new(ether_type: u16) -> io::Result<Self> {
         let protocol = Protocol::from(i32::from(ether_type.to_be()));
         Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(protocol)).map(Self)
+    }
+
+    /// Takes only neighbour advertisements, which other IPv6 traffic would crowd out.
+    pub fn of_advertisements() -> io::Result<Self> {
+        const LOAD_BYTE: u16 = (libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16;
+        const IF_EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ) as u16;
+        const KEEP_BYTES: u16 = libc::BPF_RET as u16;
+        let receiver = Self::new(EtherType::IPV6.0)?;
+        receiver.0.attach_filter(&[
+            // The next header, and then the ICMPv6 type.
+            SockFilter::new(LOAD_BYTE, 0, 0, 6),
+            SockFilter::new(IF_EQUAL, 0, 3, IpNumber::IPV6_ICMP.0.into()),
+            SockFilter::new(LOAD_BYTE, 0, 0, 40),
+            SockFilter::new(IF_EQUAL, 0, 1, icmpv6::TYPE_NEIGHBOR_ADVERTISEMENT.into()),
+            SockFilter::new(KEEP_BYTES, 0, 0, u32::MAX),
+            SockFilter::new(KEEP_BYTES, 0, 0, 0),
+        ])?;
+        Ok(receiver)
     }
 
     /// Blocks until a frame is ready, `limit` has passed, or a signal comes.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lodestone_ebpf::ProbeKey;
-use lodestone_failover::liveness::{FailureDetector, ProbedSegment};
+use lodestone_failover::liveness::{FailureDetector, ProbedSegment, Timers};
 use proptest::prelude::*;
 use proptest::sample::Index;
 
@@ -30,7 +30,7 @@ proptest! {
             1..20,
         ),
     ) {
-        let mut detector = FailureDetector::new(NodeId(1), 0);
+        let mut detector = FailureDetector::new(NodeId(1), Timers::DEFAULT, 0);
         let peers = (2..5).map(NodeId).collect();
         let segments = BTreeMap::from([(1, ProbedSegment { peers, has_gateway: true, is_routed: false })]);
         detector.configure(&(1..5).map(|id| (NodeId(id), 0)).collect(), &segments);

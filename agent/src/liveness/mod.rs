@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use etherparse::{EtherType, Ethernet2Header};
 use lodestone_ebpf::{Probe, tunnel};
-use lodestone_failover::liveness::{Action, FailureDetector, ProbedSegment, ROUNDS_PER_SECOND};
+use lodestone_failover::liveness::{Action, FailureDetector, ProbedSegment, Timers};
 use lodestone_failover::succession::is_lost;
 use tokio::sync::watch;
 
@@ -29,9 +29,8 @@ use crate::host::packet_socket::{Arrival, BROADCAST, Receiver, Sender};
 use crate::plan::Incarnations;
 use crate::plan::NodeId;
 
-const ROUND: Duration = Duration::from_millis(1000 / ROUNDS_PER_SECOND);
-/// How many rounds' nonces are accepted, as a congested link may deliver an answer late.
-const NONCES: usize = 8;
+/// How long an earlier round's nonce is accepted, as a congested link may deliver an answer late.
+const NONCES_LAST: Duration = Duration::from_millis(160);
 /// Bounds the work of one round under a flood of our Ethernet type.
 const MAX_READS: usize = 4096;
 
@@ -51,11 +50,13 @@ struct Prober {
     udp: Option<UdpSocket>,
     gateway_prober: GatewayProber,
     awaits_gateway: bool,
-    nonces: VecDeque<u64>,
+    /// Each recent round's nonce and the time at which that round ends, newest first.
+    nonces: VecDeque<(u64, Duration)>,
 }
 
 pub fn start(
     node: &str,
+    timers: Timers,
     mut configs: watch::Receiver<ProbeConfig>,
 ) -> Result<watch::Receiver<View>> {
     let open = || {
@@ -67,7 +68,7 @@ pub fn start(
     };
     let (sender, receiver, gateway_prober) =
         open().context("cannot open a packet socket; that takes CAP_NET_RAW")?;
-    let detector = FailureDetector::new(NodeId::of(node), fastrand::u64(..));
+    let detector = FailureDetector::new(NodeId::of(node), timers, fastrand::u64(..));
     let (config, nonces) = Default::default();
     let mut prober = Prober {
         detector,
@@ -90,7 +91,7 @@ pub fn start(
             let actions = prober.detector.next_round();
             prober.send(actions);
             views.send_if_modified(|view| prober.update(view));
-            std::thread::sleep(ROUND);
+            std::thread::sleep(prober.detector.round());
         }
     })?;
     Ok(view)
@@ -155,7 +156,8 @@ impl Prober {
         let key = &self.config.key;
         let probe = payload.get(..size_of::<Probe>()).map(bytemuck::pod_read_unaligned::<Probe>);
         if let Some(answer) = probe.filter(|probe| probe.kind == Probe::ANSWER) {
-            if answer.is_signed(key) && self.nonces.contains(&answer.nonce) {
+            let is_recent = self.nonces.iter().any(|(nonce, _)| *nonce == answer.nonce);
+            if is_recent && answer.is_signed(key) {
                 self.detector.on_answer(link, NodeId(answer.node));
             }
         } else if let Some((incarnations, digest)) = gossip::decode(key, payload) {
@@ -166,8 +168,9 @@ impl Prober {
     fn send(&mut self, actions: Vec<Action<NodeId>>) {
         let mut nonce = [0; 8];
         if rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty()).is_ok() {
-            self.nonces.truncate(NONCES - 1);
-            self.nonces.push_front(u64::from_ne_bytes(nonce));
+            let now = self.detector.now();
+            self.nonces.retain(|(_, ended)| now < *ended + NONCES_LAST);
+            self.nonces.push_front((u64::from_ne_bytes(nonce), now + self.detector.round()));
         }
         let probes_gateway =
             actions.iter().any(|action| matches!(action, Action::ProbeGateway { .. }));
@@ -186,7 +189,7 @@ impl Prober {
         let key = &self.config.key;
         match action {
             Action::Probe { link, node } => {
-                let question = Probe::signed(key, Probe::QUESTION, node.0, *self.nonces.front()?);
+                let question = Probe::signed(key, Probe::QUESTION, node.0, self.nonces.front()?.0);
                 self.send_to(link, Some(node), bytemuck::bytes_of(&question))
             }
             Action::ProbeGateway { link } => {

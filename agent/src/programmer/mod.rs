@@ -168,6 +168,10 @@ impl Programmer {
         mem::take(&mut self.pending.guarded_namespaces)
     }
 
+    pub(crate) fn take_check_changes(&mut self) -> BTreeSet<Ip> {
+        mem::take(&mut self.pending.checks)
+    }
+
     /// Whether the nodes, or the paths to them, have changed since the last call.
     pub(crate) fn take_peers_changed(&mut self) -> bool {
         mem::take(&mut self.peers_changed)

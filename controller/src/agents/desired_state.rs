@@ -26,6 +26,7 @@ const CHUNK_BYTES: usize = 12 * 1024;
 enum Name {
     Node(String),
     Address(IpAddr),
+    Check(IpAddr),
     Pod { node: String, uid: String },
     Network(IpNet),
     Guarded(String),
@@ -38,6 +39,7 @@ impl Name {
         encode(|update| match self {
             Self::Node(name) => update.removed_nodes.push(name.clone()),
             Self::Address(ip) => update.removed_addresses.push(ip.to_string()),
+            Self::Check(ip) => update.removed_checks.push(ip.to_string()),
             Self::Pod { uid, .. } => update.removed_pods.push(uid.clone()),
             Self::Network(network) => update.removed_internal_networks.push(network.to_string()),
             Self::Guarded(namespace) => update.removed_guarded_namespaces.push(namespace.clone()),
@@ -107,6 +109,10 @@ impl DesiredStateCache {
         }
         for (ip, address) in changes.addresses {
             self.store(Name::Address(ip), address.as_deref().map(encode_address));
+        }
+        for (ip, check) in changes.checks {
+            let node = check.as_ref().map(|check| vec![check.node.clone()]);
+            self.set(Name::Check(ip), check, |update| &mut update.checks).only_for = node;
         }
         for (entry, listed) in changes.pods {
             let name = Name::Pod { node: entry.pod.node.clone(), uid: entry.pod.uid.clone() };

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -259,6 +260,11 @@ impl AgentStream {
                     let taken_over = ack.taken_over.iter().flat_map(|ip| ip.parse()).collect();
                     self.tell(AgentEvent::Sessions(ack.sessions)).await?;
                     self.tell(AgentEvent::Unheard(ack.unheard_nodes)).await?;
+                    let rivals = ack.rivals.into_iter();
+                    let rivals = rivals.filter_map(|one| Some((one.ip.parse().ok()?, one.mac)));
+                    let oldest_pending = NonZero::new(ack.oldest_pending_check);
+                    self.tell(AgentEvent::Checked { oldest_pending, rivals: rivals.collect() })
+                        .await?;
                     self.tell(AgentEvent::Acked { revision, problems, taken_over }).await?;
                     if *self.acked.borrow() == 0 {
                         self.tell(AgentEvent::Joined).await?;

@@ -23,6 +23,8 @@ pub struct Affected {
     pub networks: BTreeSet<IpNet>,
     /// Addresses to plan again. Their PublicIPs are reconciled only if the plans change.
     pub plans: BTreeSet<IpAddr>,
+    /// Addresses that may need another check for conflicts, or whose check may have ended.
+    pub checks: BTreeSet<IpAddr>,
     /// A node, an agent or the cluster's networks changed, so every address is planned again.
     pub elections: bool,
     /// The nodes that speak BGP to each peer may have changed.

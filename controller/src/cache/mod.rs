@@ -4,6 +4,7 @@
 //! only read the cache.
 
 mod affected;
+mod conflicts;
 mod departed;
 mod inventory;
 mod networks;
@@ -15,6 +16,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 pub use self::affected::Affected;
+pub use self::conflicts::{Check, Conflicts, Verdict};
 pub use self::inventory::Inventory;
 use self::networks::Networks;
 pub use self::nodes::Nodes;
@@ -30,6 +32,7 @@ pub struct Cache {
     pub workloads: Workloads,
     pub nodes: Nodes,
     pub networks: Networks,
+    pub conflicts: Conflicts,
 }
 
 impl Cache {
@@ -66,6 +69,30 @@ impl Cache {
             || self.workloads.services_by_foreign_address.get(&ip).next().is_some()
     }
 
+    /// Records that `node` has heard another host answer for `ip`.
+    pub fn add_rival(&mut self, node: &str, ip: IpAddr, mac: String, affected: &mut Affected) {
+        let check = self.conflicts.checks.get_mut(&ip);
+        if check.is_none() && !self.inventory.public_ips.contains_key(&ip) {
+            return;
+        }
+        // What another node has found so far is older than this, so it is asked again.
+        if let Some(check) = check {
+            check.is_outdated |= check.request.as_ref().is_some_and(|asked| asked.node != node);
+        }
+        self.conflicts.rivals.insert(ip, mac);
+        affected.checks.insert(ip);
+        self.touch_users_of(ip, affected);
+    }
+
+    /// Notes that another host has begun or ceased to use `ip`.
+    pub fn touch_users_of(&self, ip: IpAddr, affected: &mut Affected) {
+        let inventory = &self.inventory;
+        affected.addresses.extend(inventory.public_ips.contains_key(&ip).then_some(ip));
+        affected.claims.extend(inventory.claims_by_address.get(&ip).cloned());
+        let covering = inventory.pools.iter().filter(|(_, pool)| pool.usable.contains(ip));
+        affected.classes.extend(covering.map(|(name, _)| name.clone()));
+    }
+
     /// Whether a pod of `namespace` could have an identity. New pods there must not start until the
     /// controller has said which address they leave as.
     pub fn is_guarded(&self, namespace: &str) -> bool {
@@ -79,7 +106,7 @@ impl Cache {
     /// Rebuilds the networks and the pools, which depend on many objects, once after a batch of
     /// changes.
     pub fn refresh(&mut self, affected: &mut Affected) {
-        let Self { settings, inventory, workloads, nodes, networks } = self;
+        let Self { settings, inventory, workloads, nodes, networks, .. } = self;
         nodes.refresh_links(affected);
         let network_changed = affected.elections
             && (networks.refresh_infrastructure(nodes, workloads)

@@ -13,6 +13,7 @@ pub struct Changes {
     pub revision: u64,
     pub nodes: Vec<(String, Option<proto::Node>)>,
     pub addresses: Vec<(IpAddr, Option<Arc<proto::Address>>)>,
+    pub checks: Vec<(IpAddr, Option<proto::Check>)>,
     pub peers: Vec<(String, Option<Arc<proto::Peer>>)>,
     pub policies: Vec<(String, Option<Arc<proto::RoutePolicy>>)>,
     pub guarded: Vec<(String, Option<proto::Selectors>)>,
@@ -25,6 +26,7 @@ impl Changes {
     pub fn is_empty(&self) -> bool {
         self.nodes.is_empty()
             && self.addresses.is_empty()
+            && self.checks.is_empty()
             && self.peers.is_empty()
             && self.policies.is_empty()
             && self.pods.is_empty()

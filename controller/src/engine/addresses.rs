@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use lodestone_api::condition::READY;
 
+use super::checks;
 use super::now::Now;
 use super::pacing::Pacing;
 use super::queue::Urgency;
@@ -54,6 +55,10 @@ impl AddressPass<'_> {
             }
         }
         waiting.into_iter().for_each(|ip| self.plan_address(ip, affected, changes, now));
+        while !affected.checks.is_empty() {
+            let decided = checks::update(self.state, affected, changes);
+            decided.into_iter().for_each(|ip| self.plan_address(ip, affected, changes, now));
+        }
     }
 
     fn plan_address(
@@ -77,6 +82,12 @@ impl AddressPass<'_> {
             new.and_then(|plan| plan.serving.as_ref()).map(|serving| serving.required_revision);
         if before != after || required_revision == Some(changes.revision) {
             changes.addresses.push((ip, after.cloned()));
+        }
+        let needs_a_check = |plan: Option<&AddressPlan>| {
+            plan.and_then(|plan| plan.serving.as_ref()).is_some_and(|s| s.needs_a_check)
+        };
+        if needs_a_check(old) != needs_a_check(new) || affected.addresses.contains(&ip) {
+            affected.checks.insert(ip);
         }
         outbound::touch_pods(selections, [old, new], affected);
         let Some(public_ip) = cache.inventory.public_ips.get(&ip) else { return };

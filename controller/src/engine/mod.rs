@@ -9,6 +9,7 @@
 mod addresses;
 mod agent_grace;
 mod allocation_queue;
+mod checks;
 mod events;
 mod intake;
 mod metrics;

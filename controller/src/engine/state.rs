@@ -39,13 +39,14 @@ impl State {
         affected: &mut Affected,
     ) -> serde_json::Result<()> {
         let Self { cache, allocations, selections, fleet, .. } = self;
-        let Cache { settings, inventory, workloads, nodes, networks } = cache;
+        let Cache { settings, inventory, workloads, nodes, networks, conflicts } = cache;
         let (name, peering) = (&key.name, &mut fleet.speakers.peering);
         match kind {
             Kind::Class => inventory.set_class(name, typed(object)?, affected),
             Kind::Claim => {
                 for ip in inventory.set_claim(key, typed(object)?, affected) {
                     allocations.follow_address(inventory, ip);
+                    affected.checks.insert(ip);
                 }
                 allocations.follow_claim(inventory, key);
             }
@@ -57,6 +58,10 @@ impl State {
                 allocations.follow_address(inventory, ip);
                 let old = inventory.set_public_ip(ip, typed(object)?, affected);
                 allocations.follow_public_ip(inventory, ip, old.as_ref());
+                // A rival that an earlier leader has recorded stays until a check clears it.
+                let status = inventory.public_ips.get(&ip).and_then(|new| new.status.as_ref());
+                let recorded = status.filter(|_| old.is_none()).and_then(|s| s.rival_mac.clone());
+                conflicts.rivals.extend(recorded.map(|mac| (ip, mac)));
             }
             Kind::Service => workloads.set_service(
                 key,
@@ -135,7 +140,13 @@ impl State {
                 affected.nodes.insert(node.clone());
             }
             AgentEvent::Unheard(nodes) => affected.elections |= fleet.set_unheard(node, nodes),
+            AgentEvent::Checked { oldest_pending, rivals } => {
+                for (ip, mac) in fleet.set_checked(node, oldest_pending, rivals) {
+                    cache.add_rival(node, ip, mac, affected);
+                }
+            }
             AgentEvent::Acked { revision, problems, taken_over } => {
+                affected.checks.extend(cache.conflicts.asked_of(node));
                 affected.plans.extend(fleet.ack(node, revision, problems));
                 affected.plans.extend(placements.waiting.get(node));
                 let lost = taken_over
@@ -170,6 +181,7 @@ impl State {
         fleet.new_nodes.refresh(cache, affected);
         if affected.class_specs || affected.elections {
             affected.peerings = true;
+            affected.checks.extend(cache.conflicts.checks.keys());
             placements.refresh_candidates(cache);
         }
         if mem::take(&mut affected.class_specs) {

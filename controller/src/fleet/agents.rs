@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use lodestone_failover::succession::is_lost;
@@ -38,6 +39,8 @@ struct Agent {
     unheard: Vec<String>,
     state: Option<NodeState>,
     problems: BTreeMap<IpAddr, String>,
+    oldest_pending_check: Option<NonZero<u64>>,
+    rivals: BTreeMap<IpAddr, String>,
 }
 
 impl Fleet {
@@ -95,6 +98,33 @@ impl Fleet {
     /// The nodes that report that they cannot fully serve `ip`, each with its message.
     pub fn problems(&self, ip: IpAddr) -> impl Iterator<Item = (&String, &String)> {
         self.with_problems.get(&ip).map(move |node| (node, &self.agents[node].problems[&ip]))
+    }
+
+    /// Whether the node has ended the checks that `revision` asked for.
+    pub fn has_checked(&self, node: &str, revision: u64) -> bool {
+        self.agents.get(node).is_some_and(|agent| {
+            let is_done = |oldest: NonZero<u64>| oldest.get() > revision;
+            agent.acked >= revision && agent.oldest_pending_check.is_none_or(is_done)
+        })
+    }
+
+    /// The MAC of the other host that `node` has found to answer for `ip`.
+    pub fn rival(&self, node: &str, ip: IpAddr) -> Option<&String> {
+        self.agents.get(node)?.rivals.get(&ip)
+    }
+
+    /// Records a node's checks, and returns the rivals that are news.
+    pub fn set_checked(
+        &mut self,
+        node: &str,
+        oldest_pending: Option<NonZero<u64>>,
+        rivals: BTreeMap<IpAddr, String>,
+    ) -> BTreeMap<IpAddr, String> {
+        let agent = self.agents.entry(node.into()).or_default();
+        let mut news = rivals.clone();
+        news.retain(|ip, mac| agent.rivals.get(ip) != Some(mac));
+        (agent.oldest_pending_check, agent.rivals) = (oldest_pending, rivals);
+        news
     }
 
     pub fn join(&mut self, node: &str) {

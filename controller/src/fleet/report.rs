@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::num::NonZero;
 
 use ipnet::IpNet;
 use lodestone_api::{Hook, NodeLink};
@@ -20,6 +21,12 @@ pub enum AgentEvent {
     /// The nodes that answer none of this node's probes.
     Unheard(Vec<String>),
     State(NodeState),
+    /// The state of the node's checks for conflicts. It comes just before an acknowledgement.
+    Checked {
+        oldest_pending: Option<NonZero<u64>>,
+        /// The MAC of the other host that answers for each address.
+        rivals: BTreeMap<IpAddr, String>,
+    },
     Acked {
         revision: u64,
         problems: BTreeMap<IpAddr, String>,

@@ -99,10 +99,7 @@ impl Speakers {
         };
         let mut nodes: Vec<_> = with_peers.into_iter().filter(is_eligible).cloned().collect();
         // A cordoned or excluded node stops announcing, unless no better node is left.
-        let drain_rank = |name: &String| {
-            let node = &cache.nodes.objects[name];
-            (node.is_excluded(), node.cordoned)
-        };
+        let drain_rank = |name: &String| cache.nodes.objects[name].preference();
         let least = nodes.iter().map(drain_rank).min();
         nodes.retain(|name| Some(drain_rank(name)) == least);
         let is_faulty = bgp.policy.is_faulty || !cache.inventory.pools[class].nodes.is_readable();

@@ -12,6 +12,9 @@ use crate::cache::Cache;
 use crate::cause::Cause;
 use crate::view::{ClaimExt, PublicIPExt};
 
+/// Ends the search in a large range on which some host answers for everything.
+const MAX_SKIPPED: usize = 1024;
+
 /// Whether `class` could hand out `ip`, as an Available PublicIP or from its ranges.
 pub fn is_free(cache: &Cache, class: &str, ip: IpAddr) -> bool {
     let free = match cache.inventory.public_ips.get(&ip) {
@@ -24,7 +27,14 @@ pub fn is_free(cache: &Cache, class: &str, ip: IpAddr) -> bool {
             !cache.inventory.taken.contains(ip) && cache.inventory.pools[class].usable.contains(ip)
         }
     };
-    free && !cache.is_used_elsewhere(ip)
+    free && !cache.is_used_elsewhere(ip) && !cache.conflicts.rivals.contains_key(&ip)
+}
+
+/// The addresses in the class's ranges that other hosts have, and that have no PublicIP.
+pub fn skipped(cache: &Cache, class: &str) -> impl Iterator<Item = IpAddr> {
+    let usable = &cache.inventory.pools[class].usable;
+    let rivals = cache.conflicts.rivals.keys().copied();
+    rivals.filter(|ip| usable.contains(*ip) && !cache.inventory.taken.contains(*ip))
 }
 
 /// The other claims that name `ip` or have chosen it.
@@ -47,6 +57,13 @@ pub fn choose(
     family: IpFamily,
 ) -> Result<IpAddr, Cause> {
     let usable = &cache.inventory.pools[class].usable;
+    if skipped(cache, class).nth(MAX_SKIPPED).is_some() {
+        let message = format!(
+            "Other hosts answer for more than {MAX_SKIPPED} addresses of class {class}. Ask an \
+             admin to correct its ranges, or to list those addresses in exclude."
+        );
+        return Err(Cause::new(Reason::Conflict, message));
+    }
     let freed: Vec<_> = classes::recently_freed(&cache.inventory.classes[class]).collect();
     let is_freed: BTreeSet<_> = freed.iter().collect();
     let is_wanted_by_another = |ip| {

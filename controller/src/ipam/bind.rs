@@ -1,6 +1,7 @@
 //! Binds a claim, in three steps. A crash after any of them is safe.
 //!
-//! 1. Put the chosen names in the claim's `status.allocating`, which tenants cannot write.
+//! 1. Put the chosen names in the claim's `status.allocating`, which tenants cannot write. A node
+//!    then checks that no other host has them.
 //! 2. Create or take each PublicIP with the claim's UID. Only one writer can succeed.
 //! 3. Put the names in the claim's spec, from which the schema lets no one remove them.
 //!
@@ -16,7 +17,7 @@ use lodestone_api::{
 use super::index::AllocationIndex;
 use super::{allocate, classes, limits};
 use crate::audit;
-use crate::cache::Cache;
+use crate::cache::{Cache, Verdict};
 use crate::cause::Cause;
 use crate::object::{Key, Kind, MetaExt};
 use crate::provisioning::provisioner;
@@ -49,15 +50,30 @@ fn holds(cache: &Cache, claim: &PublicIPClaim, ip: IpAddr) -> bool {
     cache.inventory.public_ips.get(&ip).is_some_and(|public_ip| claim.holds(public_ip))
 }
 
-/// Returns the next write, or `None` if the claim is bound, or the reason why it cannot be.
+pub enum Step {
+    Write(Write),
+    /// A chosen address is being checked for another host.
+    Wait,
+    /// No node can make that check. The claim keeps its choice until one can.
+    Stalled(Cause),
+    Done,
+}
+
+impl From<Option<Write>> for Step {
+    fn from(write: Option<Write>) -> Self {
+        write.map_or(Self::Done, Self::Write)
+    }
+}
+
+/// Returns the next step, or the reason why the claim cannot be bound.
 pub fn step(
     cache: &Cache,
     allocations: &AllocationIndex,
     claim: &PublicIPClaim,
-) -> Result<Option<Write>, Cause> {
+) -> Result<Step, Cause> {
     let families = claim.spec.family.members();
     if addresses(cache, claim).len() == families.len() && claim.spec.class_name.is_some() {
-        return Ok(None);
+        return Ok(Step::Done);
     }
     check_claim(cache, claim)?;
     let own: Vec<_> = families.iter().map(|family| own(cache, claim, *family)).collect();
@@ -66,7 +82,7 @@ pub fn step(
     let named = own.iter().flatten().filter(|ip| claim.named().any(|named| named == **ip));
     let mut named = named.map(|ip| &cache.inventory.public_ips[ip]);
     if let Some(restored) = named.find(|named| named.binding().is_some() && !claim.holds(named)) {
-        return Ok(Some(take(claim, restored)));
+        return Ok(Step::Write(take(claim, restored)));
     }
     let class = class_name(cache, claim, &own)?;
     provisioner::check(cache, class)?;
@@ -81,15 +97,24 @@ pub fn step(
         wanted.push(ip);
     }
     if chosen.iter().any(|ip| claim.chosen().all(|recorded| recorded != *ip)) {
-        return Ok(record_choice(claim, &chosen));
+        return Ok(record_choice(claim, &chosen).into());
+    }
+    match chosen.iter().map(|ip| cache.conflicts.verdict(*ip)).find(|one| *one != Verdict::Unused) {
+        Some(Verdict::NoAgent) => {
+            let message = "It waits for an agent to check that no other host has its address. \
+                           Check that the lodestone-agent pods run.";
+            return Ok(Step::Stalled(Cause::new(Reason::WaitingForAgents, message)));
+        }
+        Some(_) => return Ok(Step::Wait),
+        None => {}
     }
     // A new class may not have its finalizer yet, and could be deleted from under the address.
     let unprotected =
         cache.inventory.classes.get(class).and_then(|c| Write::protect(Kind::Class, &c.metadata));
     if unprotected.is_some() {
-        return Ok(unprotected);
+        return Ok(unprotected.into());
     }
-    Ok(Some(match wanted.iter().find(|ip| !holds(cache, claim, **ip)) {
+    Ok(Step::Write(match wanted.iter().find(|ip| !holds(cache, claim, **ip)) {
         Some(ip) => match cache.inventory.public_ips.get(ip) {
             Some(public_ip) => take(claim, public_ip),
             None => create(cache, claim, class, *ip),

@@ -14,18 +14,9 @@ use super::elected::Elected;
 use super::index::Placements;
 use crate::cache::Cache;
 use crate::fleet::Fleet;
-use crate::view::LinkView;
+use crate::view::{LinkView, NodeView, Preference};
 
 const MAX_STANDBYS: usize = 3;
-
-/// How willing the admin is to have traffic on a node, best first. Even an excluded node is elected
-/// when there is no other.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Preference {
-    Schedulable,
-    Cordoned,
-    Excluded,
-}
 
 /// A node's preference, and whether it lacks the endpoints that `externalTrafficPolicy: Local` asks
 /// for. Lower is better.
@@ -140,11 +131,8 @@ impl Election<'_> {
     }
 
     fn rank(&self, name: &str) -> Rank {
-        let preference = match self.cache.nodes.objects.get(name) {
-            Some(node) if node.is_excluded() => Preference::Excluded,
-            Some(node) if node.cordoned => Preference::Cordoned,
-            _ => Preference::Schedulable,
-        };
+        let node = self.cache.nodes.objects.get(name);
+        let preference = node.map_or(Preference::Schedulable, NodeView::preference);
         (preference, !self.preferred.is_empty() && !self.preferred.contains(&name.to_owned()))
     }
 

@@ -11,7 +11,7 @@ use super::context::Context;
 use super::elected::Elected;
 use super::election::{self, Election};
 use super::plan::Serving;
-use crate::cache::Cache;
+use crate::cache::{Cache, Verdict};
 use crate::cause::Cause;
 
 /// Runs the election into `plan`, and returns what agents are told. That is the last election
@@ -61,6 +61,7 @@ pub fn plan(
     let incumbent =
         if succeeded == recorded { pending.map(|p| p.succeeded(cache)) } else { succeeded };
     let staged = plan.staged;
+    plan.needs_a_check = incumbent.is_none() && !plan.is_switching;
     (plan.elected, plan.awaited) = Election {
         cache,
         fleet,
@@ -73,6 +74,9 @@ pub fn plan(
         staged,
     }
     .run(incumbent);
+    if plan.needs_a_check && cache.conflicts.verdict(ip) != Verdict::Unused {
+        plan.elected = None;
+    }
     l2
 }
 

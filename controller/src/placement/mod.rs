@@ -2,6 +2,7 @@
 //! ports, and whether it is served yet. [`planner::plan`] is the entry point.
 
 mod announce;
+pub mod checks;
 mod context;
 mod elected;
 mod election;

@@ -44,6 +44,10 @@ pub struct Serving {
     pub announcers: Vec<String>,
     /// The revision that the pods' nodes must acknowledge before the address is announced over BGP.
     pub routed_since: Option<u64>,
+    /// Whether it is yet to be announced by ARP or NDP, and must first be checked for conflicts.
+    pub needs_a_check: bool,
+    /// Whether another backend may answer for it too, as it is being switched.
+    pub is_switching: bool,
     /// The revision that first had the address's ports and links.
     pub(super) staged: u64,
     /// Each port of the attached Services, and whether it has a ready endpoint.

@@ -86,6 +86,8 @@ fn serve(context: &Context, address: &mut proto::Address) -> Option<Serving> {
         delegated: delegated.map(|(port, _)| *port).collect(),
         pool_usage: PoolUsage { namespace, load, short_of_pool },
         shortage,
+        is_switching: context.public_ip.also_in_class().is_some()
+            || attachments.attached.iter().any(|one| one.service().is_some_and(|s| s.is_switching)),
         ..Serving::default()
     };
     // The nodes of the pods that leave as the address.

@@ -11,6 +11,7 @@ use super::context::Context;
 use super::plan::{Serving, has_grant};
 use super::routes::{Route, Routes};
 use super::{l2, port_blocks};
+use crate::cache::Verdict;
 use crate::cause::Cause;
 
 /// Finds what keeps the address from being served. The nodes that it waits for are added to
@@ -24,6 +25,9 @@ pub fn check(
     senders: &BTreeSet<&String>,
 ) -> Result<(), Cause> {
     let Context { cache, fleet, ip, .. } = *context;
+    if let Some(conflict) = cache.conflicts.cause(ip).filter(|_| !plan.is_switching) {
+        return Err(conflict);
+    }
     let holder = l2::attracting(context.cache, address.l2.as_ref());
     let matters = |node: &String| {
         fleet.answers(cache, node) || serving.contains(node) || Some(node.as_str()) == holder
@@ -42,6 +46,7 @@ pub fn check(
     let uses_l2 = address.l2.is_some();
     if uses_l2
         && plan.awaited.is_empty()
+        && !(plan.needs_a_check && cache.conflicts.verdict(ip) == Verdict::Pending)
         && !plan.elected.as_ref().is_some_and(|e| is_up(&e.holder))
     {
         let message = format!(

@@ -16,7 +16,8 @@ use super::ready;
 use crate::attachment::{Attachments, attach};
 use crate::cache::Cache;
 use crate::cause::{Cause, list};
-use crate::ipam::{AllocationIndex, bind, lifecycle};
+use crate::ipam::bind::{self, Step};
+use crate::ipam::{AllocationIndex, lifecycle};
 use crate::object::{Key, Kind, MetaExt};
 use crate::placement::Placements;
 use crate::view::{Adoption, ClaimExt};
@@ -40,10 +41,13 @@ pub fn decide(
     {
         return Some(write).into();
     }
-    let step = if meta.is_terminating() { Ok(None) } else { bind::step(cache, allocations, claim) };
-    let refusal = match step {
-        Ok(Some(write)) => return Some(write).into(),
-        done => done.err(),
+    let step =
+        if meta.is_terminating() { Ok(Step::Done) } else { bind::step(cache, allocations, claim) };
+    let (refusal, allocating) = match step {
+        Ok(Step::Write(write)) => return Some(write).into(),
+        Ok(Step::Wait) => return Decision::default(),
+        Ok(Step::Stalled(cause)) => (Some(cause), claim.chosen().map(object_name).collect()),
+        done => (done.err(), Vec::new()),
     };
 
     let attachments = attach::resolve(cache, claim);
@@ -88,7 +92,7 @@ pub fn decide(
     let status = PublicIPClaimStatus {
         phase,
         public_ips: addresses.iter().map(bound_address).collect(),
-        allocating: Vec::new(),
+        allocating,
         switched_to: lifecycle::switched_to(cache, claim).cloned(),
         attached_to: attachments.attached.iter().map(|workload| workload.attachment()).collect(),
         nodes: nodes.into_iter().cloned().collect(),
@@ -96,9 +100,13 @@ pub fn decide(
             .map(|(type_, state)| conditions.make(type_, state))
             .into(),
     };
+    let conflict = ready.err().filter(|cause| cause.reason == Reason::Conflict);
     Decision {
         write: Write::status(Kind::Claim, meta, claim.status.as_ref(), &status),
-        warnings: bound.err().into_iter().chain(shortage(placements, addresses)).collect(),
+        warnings: [bound.err(), shortage(placements, addresses), conflict]
+            .into_iter()
+            .flatten()
+            .collect(),
         hint: attached.ok().filter(|_| meta.is_terminating()),
     }
 }

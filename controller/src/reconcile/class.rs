@@ -17,6 +17,7 @@ use crate::ipam::{allocate, classes, reclaim};
 use crate::object::{Kind, MetaExt};
 use crate::write::Write;
 
+const MAX_SKIPPED_EVENTS: usize = 16;
 const MAX_RECENTLY_FREED: usize = 1024;
 
 pub fn decide(cache: &Cache, name: &str, now: Timestamp) -> Decision {
@@ -86,10 +87,19 @@ pub fn decide(cache: &Cache, name: &str, now: Timestamp) -> Decision {
     let rival_default = classes::default(cache)
         .err()
         .filter(|_| classes::is_default(class) && !meta.is_terminating());
+    let skipped = allocate::skipped(cache, name).take(MAX_SKIPPED_EVENTS).map(|ip| {
+        let message = format!(
+            "It skips {ip}, as another host, with the MAC {}, answers for it. Add the address to \
+             parameters.exclude.",
+            cache.conflicts.rivals[&ip]
+        );
+        Cause::new(Reason::Conflict, message)
+    });
+    let warnings = [ready.err(), overlapping.ok(), rival_default].into_iter().flatten();
     Decision {
         write: Write::protect(Kind::Class, meta)
             .or_else(|| Write::status(Kind::Class, meta, class.status.as_ref(), &status)),
-        warnings: [ready.err(), overlapping.ok(), rival_default].into_iter().flatten().collect(),
+        warnings: warnings.chain(skipped).collect(),
         hint: None,
     }
 }
@@ -99,6 +109,8 @@ fn usage(cache: &Cache, class: &str, members: &[(IpAddr, &PublicIP)], family: Ip
     let mut free =
         cache.inventory.pools[class].usable.count_without(&cache.inventory.taken, family);
     let mut total = free;
+    free -=
+        allocate::skipped(cache, class).filter(|ip| IpFamily::of(*ip) == family).count() as u128;
     for (ip, public_ip) in members.iter().filter(|(ip, _)| IpFamily::of(*ip) == family) {
         total += 1;
         match &public_ip.spec.claim_ref {

@@ -21,7 +21,11 @@ pub fn decide(cache: &Cache, placements: &Placements, ip: IpAddr, now: Timestamp
     if reclaim::is_leaving(cache, ip, public_ip) {
         return reclaim::remove_finalizer(cache, ip, public_ip).into();
     }
-    let problem = lost(cache, ip, public_ip).or_else(|| conflict(cache, ip, public_ip));
+    let serving = placements.plans.get(&ip).and_then(|plan| plan.serving.as_ref());
+    let rival = cache.conflicts.cause(ip).filter(|_| serving.is_none_or(|s| !s.is_switching));
+    let problem = lost(cache, ip, public_ip)
+        .or_else(|| conflict(cache, ip, public_ip))
+        .or(rival.map(|cause| (PublicIPPhase::Conflict, cause)));
     let report = || {
         let status = status(cache, placements, ip, public_ip, problem.as_ref());
         let write = Write::status(Kind::PublicIP, meta, public_ip.status.as_ref(), &status)?;
@@ -131,6 +135,7 @@ fn status(
     PublicIPStatus {
         phase,
         message,
+        rival_mac: cache.conflicts.rivals.get(&ip).filter(|_| problem.is_some()).cloned(),
         associated_to,
         nodes: serving.into_iter().flat_map(Serving::attracting).cloned().collect(),
         failover: elected.map(|elected| elected.failover.clone()),

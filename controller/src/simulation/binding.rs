@@ -55,6 +55,7 @@ fn freed_addresses_are_reused_in_the_order_freed_by_any_leader() {
     ["a", "b", "c"].into_iter().for_each(|claim| _ = cluster.claim(claim));
     ["c", "a", "b"].into_iter().for_each(|claim| cluster.delete(Kind::Claim, claim));
     cluster.replace_leader();
+    cluster.connect(NODES[0]);
     let next = ["d", "e", "f", "g"].map(|claim| cluster.claim(claim));
     assert_eq!(next, ["192.0.2.4", "192.0.2.3", "192.0.2.1", "192.0.2.2"]);
 }
@@ -204,7 +205,8 @@ fn an_unreadable_object_is_reported_and_its_address_is_kept() {
 
 #[test]
 fn a_class_is_protected_before_it_has_an_address() {
-    let Cluster { mut store, mut leader, .. } = Cluster::new(&["192.0.2.0/28"]);
+    let Cluster { mut store, leader, .. } = Cluster::new(&["192.0.2.0/28"]);
+    let mut leader = leader.with_an_agent();
     store.create(Kind::Class, class("new", &["198.51.100.7"]));
     leader.watch(&store, Kind::Class, 1);
     assert!(leader.next_job().is_none(), "a class waits for its turn");
@@ -217,7 +219,8 @@ fn a_class_is_protected_before_it_has_an_address() {
 
 #[test]
 fn a_claim_whose_writes_are_refused_holds_up_no_other() {
-    let Cluster { mut store, mut leader, .. } = Cluster::new(&["192.0.2.0/28"]);
+    let Cluster { mut store, leader, .. } = Cluster::new(&["192.0.2.0/28"]);
+    let mut leader = leader.with_an_agent();
     store.create(Kind::Claim, object(TENANT, "older", json!({})));
     store.create(Kind::Claim, object(TENANT, "younger", json!({})));
     leader.watch(&store, Kind::Claim, 2);

@@ -21,6 +21,8 @@ pub struct Cluster {
     /// The agents that acknowledge each revision.
     pub answering: BTreeSet<String>,
     pub problems: BTreeMap<String, BTreeMap<IpAddr, String>>,
+    /// The other hosts on the segment, with their MACs.
+    pub hosts: BTreeMap<IpAddr, String>,
 }
 
 impl Cluster {
@@ -29,7 +31,8 @@ impl Cluster {
         populate(&mut store);
         store.create(Kind::Class, default_class(addresses));
         let leader = Replica::start(&store, false);
-        let mut cluster = Self { store, leader, answering: [].into(), problems: [].into() };
+        let (answering, problems, hosts) = Default::default();
+        let mut cluster = Self { store, leader, answering, problems, hosts };
         NODES.into_iter().for_each(|node| cluster.connect(node));
         cluster
     }
@@ -40,6 +43,14 @@ impl Cluster {
         while acked < self.leader.revision {
             acked = self.leader.revision;
             for node in &self.answering {
+                let Replica { checks, streamed, .. } = &self.leader;
+                let holder = |ip: &IpAddr| Some(&streamed.get(ip)?.l2.as_ref()?.holder);
+                let mut rivals = self.hosts.clone();
+                rivals.retain(|ip, _| {
+                    checks.get(ip).is_some_and(|check| check.node == *node)
+                        || holder(ip) == Some(node)
+                });
+                self.leader.engine.hear(node, AgentEvent::Checked { oldest_pending: None, rivals });
                 let problems = self.problems.get(node).cloned().unwrap_or_default();
                 self.leader.engine.hear(
                     node,

@@ -198,7 +198,12 @@ fn a_new_claim_does_not_wait_for_a_thousand_takeovers_to_be_recorded() {
     (0..10).for_each(|_| _ = cluster.leader.step(&mut cluster.store));
     assert!(unrecorded(&cluster) < 1000);
     cluster.store.create(Kind::Claim, object(TENANT, "new", json!({})));
-    (0..20).for_each(|_| _ = cluster.leader.step(&mut cluster.store));
+    for _ in 0..20 {
+        cluster.leader.step(&mut cluster.store);
+        let (revision, problems) = (cluster.leader.revision, [].into());
+        let acked = AgentEvent::Acked { revision, problems, taken_over: Vec::new() };
+        cluster.leader.engine.hear(&"node2".into(), acked);
+    }
     assert_eq!(cluster.reason("new", "Bound"), "Bound");
     assert!(unrecorded(&cluster) > 0);
     cluster.settle();

@@ -5,6 +5,7 @@ mod attachment;
 mod backends;
 mod binding;
 mod cluster;
+mod conflicts;
 mod delegated;
 mod election;
 mod failover;

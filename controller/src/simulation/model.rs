@@ -99,7 +99,8 @@ impl World {
         let reserved = json!({"namespace": TENANT, "name": "c0"});
         let spec = json!({"spec": {"reclaimPolicy": "Retain"}});
         store.create(Kind::PublicIP, with(public_ip("192.0.2.9", reserved), spec));
-        let leader = |_| Leader { replica: Replica::start(&store, false), writes: vec![] };
+        let leader =
+            |_| Leader { replica: Replica::start(&store, false).with_an_agent(), writes: vec![] };
         let leaders = (0..leaders).map(leader).collect();
         Self { random: Rng::with_seed(seed), store, leaders, ledger: Ledger::default() }
     }
@@ -179,7 +180,7 @@ impl World {
         match random.u8(..100) {
             0 => {
                 writes.clear();
-                *replica = Replica::start(store, false);
+                *replica = Replica::start(store, false).with_an_agent();
             }
             1 => replica.list(store, random.choice(WATCHED).unwrap()),
             2..20 => _ = replica.watch(store, random.choice(WATCHED).unwrap(), random.usize(1..12)),
@@ -217,7 +218,7 @@ impl World {
         });
         assert!(rests, "the engine never comes to rest");
         let rested = self.store.objects.clone();
-        Replica::start(&self.store, false).settle(&mut self.store);
+        Replica::start(&self.store, false).with_an_agent().settle(&mut self.store);
         for kind in WATCHED {
             for (key, object) in rested.get(&kind).into_iter().flatten() {
                 let later = self.store.get(kind, key).unwrap_or(&Value::Null);
@@ -312,7 +313,7 @@ fn a_backup_restored_in_any_order_gives_everyone_the_same_addresses() {
 
         let mut store = Store { version: old.version, ..Store::default() };
         populate(&mut store);
-        let mut leader = Replica::start(&store, true);
+        let mut leader = Replica::start(&store, true).with_an_agent();
         for (kind, object) in backup {
             store.create(kind, with(object.clone(), json!({"status": null})));
             (0..random.u8(..8)).for_each(|_| _ = leader.step(&mut store));

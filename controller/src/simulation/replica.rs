@@ -7,17 +7,21 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Event;
-use lodestone_proto::agent::{Address, Peer, Pod, RoutePolicy, Selectors};
+use lodestone_proto::agent::{Address, Check, Peer, Pod, RoutePolicy, Selectors};
 use prost::Message;
 
+use super::objects::NODES;
 use super::store::Store;
+use crate::desired::Changes;
 use crate::engine::{Engine, Job, Now};
+use crate::fleet::AgentEvent;
 use crate::object::Kind;
 use crate::settings::Settings;
 use crate::write::Outcome;
 
 pub const OWN_NAMESPACE: &str = "lodestone-system";
 pub const CONFIGURED_NETWORK: &str = "172.16.0.0/12";
+const PROMPT_AGENT: &str = NODES[0];
 /// A timer further off than this counts as idle. It is longer than any retry's back-off.
 const QUIET: Duration = Duration::from_secs(60);
 
@@ -28,6 +32,7 @@ pub struct Replica {
     pub streamed: BTreeMap<IpAddr, Arc<Address>>,
     /// Every version of every address that has been sent.
     pub sent: Vec<Arc<Address>>,
+    pub checks: BTreeMap<IpAddr, Check>,
     /// The listed pods, by UID.
     pub pods: BTreeMap<String, Arc<Pod>>,
     pub peers: BTreeMap<String, Arc<Peer>>,
@@ -36,6 +41,7 @@ pub struct Replica {
     pub networks: BTreeSet<String>,
     pub guarded: BTreeMap<String, Selectors>,
     watched: BTreeMap<Kind, usize>,
+    has_an_agent: bool,
 }
 
 impl Replica {
@@ -51,6 +57,7 @@ impl Replica {
             revision: 0,
             streamed: BTreeMap::new(),
             sent: Vec::new(),
+            checks: BTreeMap::new(),
             pods: BTreeMap::new(),
             peers: BTreeMap::new(),
             policies: BTreeMap::new(),
@@ -58,6 +65,7 @@ impl Replica {
             networks: BTreeSet::new(),
             guarded: BTreeMap::new(),
             watched: BTreeMap::new(),
+            has_an_agent: false,
         }
     }
 
@@ -86,13 +94,35 @@ impl Replica {
         events.len()
     }
 
+    /// Gives the leader one agent, which acknowledges at once and finds no conflict.
+    pub fn with_an_agent(mut self) -> Self {
+        self.engine.hear(&PROMPT_AGENT.into(), AgentEvent::Joined);
+        self.has_an_agent = true;
+        self
+    }
+
     pub fn plan(&mut self) {
-        let Some(changes) = self.engine.plan(self.now) else { return };
+        while let Some(changes) = self.engine.plan(self.now) {
+            self.record(changes);
+            if !self.has_an_agent {
+                break;
+            }
+            let (revision, problems, taken_over) = (self.revision, [].into(), Vec::new());
+            self.engine
+                .hear(&PROMPT_AGENT.into(), AgentEvent::Acked { revision, problems, taken_over });
+        }
+    }
+
+    fn record(&mut self, changes: Changes) {
         self.revision = changes.revision;
         for (ip, address) in changes.addresses {
             self.sent.extend(address.clone());
             self.streamed.remove(&ip);
             self.streamed.extend(address.map(|address| (ip, address)));
+        }
+        for (ip, check) in changes.checks {
+            self.checks.remove(&ip);
+            self.checks.extend(check.map(|check| (ip, check)));
         }
         for (entry, listed) in changes.pods {
             let mut pod = entry.pod.clone();

@@ -20,7 +20,7 @@ pub use self::bgp::ClassBgp;
 pub use self::binding::{ClaimExt, PublicIPExt};
 pub use self::identity::IdentityView;
 pub use self::json::{Labels, items, text};
-pub use self::node::{LinkView, NodeView};
+pub use self::node::{LinkView, NodeView, Preference};
 pub use self::pod::{MIRROR_ANNOTATION, PodView};
 pub use self::pool::Pool;
 pub use self::provisioner::{Adoption, ProvisionerError, ProvisionerState};

@@ -10,11 +10,23 @@ use super::json::{Labels, ip, items, labels, networks, text};
 
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
+/// How fit a node is to attract traffic, best first. Even the worst does so when there is no other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Preference {
+    Schedulable,
+    Cordoned,
+    /// An admin has labelled the node to keep load balancers' traffic off it.
+    Excluded,
+    NetworkUnavailable,
+}
+
 #[derive(PartialEq)]
 pub struct NodeView {
     pub uid: String,
     pub labels: Labels,
     pub ready: bool,
+    /// The CNI has reported that the node's pod network is down.
+    pub network_unavailable: bool,
     pub addresses: Vec<IpAddr>,
     pub internal_ips: Vec<IpAddr>,
     pub pod_networks: Vec<IpNet>,
@@ -25,14 +37,17 @@ pub struct NodeView {
 impl NodeView {
     pub fn read(node: &Value) -> Self {
         let (spec, status) = (&node["spec"], &node["status"]);
+        let is = |condition: &str| {
+            items(&status["conditions"]).any(|c| c["type"] == condition && c["status"] == "True")
+        };
         Self {
             pod_networks: networks(&spec["podCIDRs"]),
             cordoned: spec["unschedulable"] == true,
             runtime: text(&status["nodeInfo"]["containerRuntimeVersion"]),
             uid: text(&node["metadata"]["uid"]),
             labels: labels(node),
-            ready: items(&status["conditions"])
-                .any(|c| c["type"] == "Ready" && c["status"] == "True"),
+            ready: is("Ready"),
+            network_unavailable: is("NetworkUnavailable"),
             addresses: items(&status["addresses"]).filter_map(|a| ip(&a["address"])).collect(),
             internal_ips: items(&status["addresses"])
                 .filter(|a| a["type"] == "InternalIP")
@@ -41,9 +56,16 @@ impl NodeView {
         }
     }
 
-    /// An admin has labelled the node to keep load balancers' traffic off it.
-    pub fn is_excluded(&self) -> bool {
-        self.labels.contains_key(EXCLUDE_LABEL)
+    pub fn preference(&self) -> Preference {
+        if self.network_unavailable {
+            Preference::NetworkUnavailable
+        } else if self.labels.contains_key(EXCLUDE_LABEL) {
+            Preference::Excluded
+        } else if self.cordoned {
+            Preference::Cordoned
+        } else {
+            Preference::Schedulable
+        }
     }
 }
 

@@ -57,6 +57,9 @@ spec:
             - --hook={{ $agent.hook }}
             - {{ printf "--listen=%s" $agent.listen | quote }}
             {{- include "lodestone.cniArgs" . | nindent 12 }}
+            {{- with $agent.probeIntervalMilliseconds }}
+            - --probe-interval-ms={{ int64 . }}
+            {{- end }}
             {{- with $agent.maxAddresses }}
             - --max-addresses={{ int64 . }}
             {{- end }}

@@ -1,61 +1,72 @@
 //! One node's failure detector: the incarnations that it knows, its gossip, and its own isolation.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
 
-use super::Action;
 use super::link::{Incarnations, ProbedLink, ProbedSegment};
+use super::{Action, Timers};
 use crate::succession::is_lost;
 
-pub const ROUNDS_PER_SECOND: u64 = 50;
-/// Lost peers are probed only once in this many rounds, as is the gateway for never-heard peers.
-const SLOW_ROUND_EVERY: u64 = 5;
-const ROUNDS_TO_ISOLATION: u32 = 10;
+/// Lost peers are probed only this often, as is the gateway for never-heard peers.
+const SLOW_ROUND_EVERY: Duration = Duration::from_millis(100);
+const SILENCE_TO_ISOLATION: Duration = Duration::from_millis(200);
 /// A node that was cut off waits this long before it answers ARP again, so that it can first learn
 /// whether it was declared lost.
-const ROUNDS_TO_RESUME: u64 = 15;
+const WAIT_TO_RESUME: Duration = Duration::from_millis(300);
 /// A node that was cut off waits this long before it suspects others, so that the switch can relearn.
-const ROUNDS_TO_SUSPECT: u64 = ROUNDS_PER_SECOND;
+const WAIT_TO_SUSPECT: Duration = Duration::from_secs(1);
 /// A lost node waits this long to return, doubled for each recent loss.
-const HOLD_DOWN: u64 = ROUNDS_PER_SECOND / 2;
+const HOLD_DOWN: Duration = Duration::from_millis(500);
 const MAX_DOUBLINGS: u32 = 6;
 /// A loss stops counting as recent after this long.
-const ROUNDS_TO_FORGET_LOSSES: u64 = 120 * ROUNDS_PER_SECOND;
+const FORGET_LOSSES_AFTER: Duration = Duration::from_secs(120);
+const SUMMARY_EVERY_MILLIS: Range<u64> = 500..1000;
 /// Each declaration is gossiped in this many consecutive rounds, in case frames are lost.
 const GOSSIP_REPEATS: u32 = 3;
 
 pub struct FailureDetector<N> {
     this: N,
     random: fastrand::Rng,
-    round: u64,
+    timers: Timers,
+    /// The planned lengths of all the rounds so far. Time in which the agent did not run is left
+    /// out, as it says nothing about peers. The times below are on this clock.
+    now: Duration,
+    /// The planned length of the round that is running.
+    round: Duration,
+    next_slow_round: Duration,
     incarnations: Incarnations<N>,
     links: BTreeMap<u32, ProbedLink<N>>,
-    /// The last round in which this node was cut off on any link.
-    cut_off_at: Option<u64>,
-    /// The last round in which this node was cut off from a segment that it is attached to.
-    isolated_at: Option<u64>,
-    /// The round in which this node last learned that it was lost.
-    lost_at: u64,
+    /// When this node was last cut off on any link.
+    cut_off_at: Option<Duration>,
+    /// When this node was last cut off from a segment that it is attached to.
+    isolated_at: Option<Duration>,
+    /// When this node last learned that it was lost.
+    lost_at: Duration,
     recent_losses: u32,
     /// The nodes whose incarnation this node has raised, and how many more times to gossip each.
     declarations: BTreeMap<N, u32>,
-    /// The round in which to gossip every incarnation, unless another node does so first.
-    next_summary: u64,
+    /// When to gossip every incarnation, unless another node does so first.
+    next_summary: Duration,
 }
 
 impl<N: Copy + Ord> FailureDetector<N> {
-    pub fn new(this: N, seed: u64) -> Self {
+    pub fn new(this: N, timers: Timers, seed: u64) -> Self {
         Self {
             this,
             random: fastrand::Rng::with_seed(seed),
-            round: 0,
+            timers,
+            now: Duration::ZERO,
+            round: timers.interval,
+            next_slow_round: Duration::ZERO,
             incarnations: Incarnations::new(),
             links: BTreeMap::new(),
             cut_off_at: None,
             isolated_at: None,
-            lost_at: 0,
+            lost_at: Duration::ZERO,
             recent_losses: 0,
             declarations: BTreeMap::new(),
-            next_summary: 0,
+            next_summary: Duration::ZERO,
         }
     }
 
@@ -63,9 +74,19 @@ impl<N: Copy + Ord> FailureDetector<N> {
         &self.incarnations
     }
 
+    /// How long the caller must wait before the next round.
+    pub fn round(&self) -> Duration {
+        self.round
+    }
+
+    /// The planned lengths of all the rounds so far.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
     /// Whether this node is cut off from its segment, and so must not answer ARP or NDP.
     pub fn is_isolated(&self) -> bool {
-        self.isolated_at.is_some_and(|round| self.round < round + ROUNDS_TO_RESUME)
+        self.isolated_at.is_some_and(|then| self.now < then + WAIT_TO_RESUME)
     }
 
     /// The peers that have long been silent, but that there is too little evidence to declare lost.
@@ -89,7 +110,7 @@ impl<N: Copy + Ord> FailureDetector<N> {
             let link = self.links.entry(*index).or_insert_with(ProbedLink::new);
             // While the link was down, this node was as good as cut off.
             if link.configure(self.this, segment) {
-                self.cut_off_at = Some(self.round);
+                self.cut_off_at = Some(self.now);
                 if !segment.is_routed {
                     self.isolated_at = self.cut_off_at;
                 }
@@ -129,16 +150,17 @@ impl<N: Copy + Ord> FailureDetector<N> {
     /// Judges the round that has ended, and starts the next. The caller must never run rounds early
     /// to catch up after a pause, or answers that had no time to arrive would count as misses.
     pub fn next_round(&mut self) -> Vec<Action<N>> {
-        self.round += 1;
+        self.now += self.round;
         let (mut actions, mut suspects) = (Vec::new(), Vec::new());
-        let may_suspect = self.cut_off_at.is_none_or(|at| self.round >= at + ROUNDS_TO_SUSPECT);
+        let round = (self.timers, self.round);
+        let may_suspect = self.cut_off_at.is_none_or(|at| self.now >= at + WAIT_TO_SUSPECT);
         for (index, link) in &mut self.links {
-            for node in link.judge(&self.incarnations, may_suspect, &mut suspects) {
+            for node in link.judge(round, &self.incarnations, may_suspect, &mut suspects) {
                 let incarnations = vec![(node, self.incarnations[&node])];
                 actions.push(Action::Gossip { link: *index, node: Some(node), incarnations });
             }
-            if link.silent_rounds() >= ROUNDS_TO_ISOLATION {
-                self.cut_off_at = Some(self.round);
+            if link.silent_for() >= SILENCE_TO_ISOLATION.max(2 * self.timers.interval) {
+                self.cut_off_at = Some(self.now);
                 if !link.is_routed() {
                     self.isolated_at = self.cut_off_at;
                 }
@@ -150,7 +172,12 @@ impl<N: Copy + Ord> FailureDetector<N> {
         self.return_if_due();
 
         let gossip = self.take_gossip();
-        let is_slow_round = self.round.is_multiple_of(SLOW_ROUND_EVERY);
+        let is_slow_round = self.now >= self.next_slow_round;
+        if is_slow_round {
+            self.next_slow_round = self.now + SLOW_ROUND_EVERY;
+        }
+        let is_retrying = self.links.values().any(ProbedLink::is_retrying);
+        self.round = if is_retrying { self.timers.retry() } else { self.timers.interval };
         for (index, link) in &mut self.links {
             if !gossip.is_empty() {
                 let incarnations = gossip.clone();
@@ -166,7 +193,7 @@ impl<N: Copy + Ord> FailureDetector<N> {
         let declared = self.declarations.keys().map(|node| (*node, self.incarnation(*node)));
         let declared = declared.collect();
         self.declarations.retain(|_, repeats| std::mem::replace(repeats, *repeats - 1) > 1);
-        if self.round < self.next_summary {
+        if self.now < self.next_summary {
             return declared;
         }
         self.postpone_summary();
@@ -181,9 +208,9 @@ impl<N: Copy + Ord> FailureDetector<N> {
         };
         let was_lost = is_lost(std::mem::replace(known, incarnation));
         if node == self.this && is_lost(incarnation) && !was_lost {
-            let is_recent = self.round <= self.lost_at + ROUNDS_TO_FORGET_LOSSES;
+            let is_recent = self.now <= self.lost_at + FORGET_LOSSES_AFTER;
             self.recent_losses = if is_recent { self.recent_losses + 1 } else { 1 };
-            self.lost_at = self.round;
+            self.lost_at = self.now;
         }
         self.links.values_mut().for_each(|link| link.forget_misses(node));
     }
@@ -198,17 +225,17 @@ impl<N: Copy + Ord> FailureDetector<N> {
     }
 
     fn postpone_summary(&mut self) {
-        self.next_summary = self.round + self.random.u64(ROUNDS_PER_SECOND / 2..ROUNDS_PER_SECOND);
+        self.next_summary = self.now + Duration::from_millis(self.random.u64(SUMMARY_EVERY_MILLIS));
     }
 
     fn return_if_due(&mut self) {
         if !is_lost(self.incarnation(self.this)) || self.is_isolated() {
             return;
         }
-        let hold_down = HOLD_DOWN << self.recent_losses.saturating_sub(1).min(MAX_DOUBLINGS);
+        let hold_down = HOLD_DOWN * (1 << self.recent_losses.saturating_sub(1).min(MAX_DOUBLINGS));
         // If every node is lost, the hold-down would only keep the addresses unreachable.
         let all_are_lost = || self.incarnations.values().copied().all(is_lost);
-        if self.round >= self.lost_at + hold_down || all_are_lost() {
+        if self.now >= self.lost_at + hold_down || all_are_lost() {
             let highest = self.incarnations.values().max().copied().unwrap_or(0);
             self.declare(self.this, (highest | 1) + 1);
         }

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::time::Duration;
 
-use super::Action;
+use super::{Action, Timers};
 use crate::succession::is_lost;
 
 /// How many live nodes each node probes.
 const WATCHED: usize = 3;
-const MISSES_TO_SUSPECT: u32 = 3;
 /// A peer that has never answered gets longer, as the fault may well be on the path to it.
-const MISSES_TO_SUSPECT_IF_NEVER_HEARD: u32 = 25;
-/// In how many of those rounds a third party must have answered, to show that our own link works.
+const SILENCE_TO_SUSPECT_IF_NEVER_HEARD: Duration = Duration::from_millis(500);
+const SILENCE_TO_BE_UNHEARD: Duration = Duration::from_secs(1);
+/// Rounds are short for this many misses. A node that is cut off then returns to its usual rate.
+const MISSES_TO_RETRY_QUICKLY: u32 = 6;
+/// In how many of the silent rounds a third party must have answered, to show that our own link works.
 const CORROBORATIONS: u32 = 2;
 /// After a miss, each round sends this many probes, so that random losses do not add up.
 const PROBES_AFTER_A_MISS: usize = 3;
@@ -47,6 +50,14 @@ struct Watch {
     /// Consecutive rounds with no answer, and how many of them a third party answered in.
     misses: u32,
     corroborations: u32,
+    /// The length of those rounds together.
+    silence: Duration,
+}
+
+impl Watch {
+    fn forget_misses(&mut self) {
+        (self.misses, self.corroborations, self.silence) = (0, 0, Duration::ZERO);
+    }
 }
 
 pub struct ProbedLink<N> {
@@ -56,7 +67,7 @@ pub struct ProbedLink<N> {
     gateway_answered: bool,
     /// Whether a probe has ever been answered here. A switch may filter their Ethernet type.
     carries_probes: bool,
-    silent_rounds: u32,
+    silent_for: Duration,
 }
 
 impl<N: Copy + Ord> ProbedLink<N> {
@@ -66,7 +77,7 @@ impl<N: Copy + Ord> ProbedLink<N> {
             watches: BTreeMap::new(),
             gateway_answered: false,
             carries_probes: false,
-            silent_rounds: 0,
+            silent_for: Duration::ZERO,
         }
     }
 
@@ -83,13 +94,21 @@ impl<N: Copy + Ord> ProbedLink<N> {
         self.segment.is_routed
     }
 
-    /// For how many consecutive rounds neither a peer nor the gateway has answered.
-    pub fn silent_rounds(&self) -> u32 {
-        self.silent_rounds
+    /// For how long neither a peer nor the gateway has answered.
+    pub fn silent_for(&self) -> Duration {
+        self.silent_for
+    }
+
+    /// Whether a peer has just begun to miss probes.
+    pub fn is_retrying(&self) -> bool {
+        self.watches.values().any(|watch| {
+            watch.status == PeerStatus::Heard
+                && (1..MISSES_TO_RETRY_QUICKLY).contains(&watch.misses)
+        })
     }
 
     pub fn unheard(&self) -> impl Iterator<Item = N> {
-        let is_unheard = |watch: &Watch| watch.misses > 2 * MISSES_TO_SUSPECT_IF_NEVER_HEARD;
+        let is_unheard = |watch: &Watch| watch.silence > SILENCE_TO_BE_UNHEARD;
         self.watches.iter().filter(move |(_, watch)| is_unheard(watch)).map(|(node, _)| *node)
     }
 
@@ -98,9 +117,7 @@ impl<N: Copy + Ord> ProbedLink<N> {
     }
 
     pub fn forget_misses(&mut self, node: N) {
-        if let Some(watch) = self.watches.get_mut(&node) {
-            (watch.misses, watch.corroborations) = (0, 0);
-        }
+        self.watches.entry(node).and_modify(Watch::forget_misses);
     }
 
     pub fn on_answer(&mut self, node: N) {
@@ -117,6 +134,7 @@ impl<N: Copy + Ord> ProbedLink<N> {
     /// have answered, which must be told that they are lost so that they can return.
     pub fn judge(
         &mut self,
+        (timers, round): (Timers, Duration),
         incarnations: &Incarnations<N>,
         may_suspect: bool,
         suspects: &mut Vec<N>,
@@ -131,16 +149,16 @@ impl<N: Copy + Ord> ProbedLink<N> {
             let lost = incarnations.get(node).copied().is_some_and(is_lost);
             back.extend((lost && answered).then_some(*node));
             if answered || lost || !probed {
-                (watch.misses, watch.corroborations) = (0, 0);
+                watch.forget_misses();
                 continue;
             }
-            watch.misses += 1;
+            (watch.misses, watch.silence) = (watch.misses + 1, watch.silence + round);
             watch.corroborations =
                 if may_suspect { watch.corroborations + u32::from(link_works) } else { 0 };
             let has_missed_enough = match watch.status {
-                PeerStatus::Heard => watch.misses >= MISSES_TO_SUSPECT,
+                PeerStatus::Heard => watch.silence >= timers.silence_to_suspect(),
                 PeerStatus::NeverHeard => {
-                    watch.misses >= MISSES_TO_SUSPECT_IF_NEVER_HEARD && a_peer_answered
+                    watch.silence >= SILENCE_TO_SUSPECT_IF_NEVER_HEARD && a_peer_answered
                 }
                 PeerStatus::Suspected => false,
             };
@@ -152,7 +170,7 @@ impl<N: Copy + Ord> ProbedLink<N> {
         }
         // Without a gateway, silence proves nothing: this may be the only node left alive.
         let silent = in_doubt && self.segment.has_gateway && !gateway_answered && !a_peer_answered;
-        self.silent_rounds = if silent { self.silent_rounds + 1 } else { 0 };
+        self.silent_for = if silent { self.silent_for + round } else { Duration::ZERO };
         back
     }
 

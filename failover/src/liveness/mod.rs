@@ -12,7 +12,9 @@ mod detector;
 mod link;
 #[cfg(test)]
 mod simulation;
+mod timers;
 
 pub use self::action::Action;
-pub use self::detector::{FailureDetector, ROUNDS_PER_SECOND};
+pub use self::detector::FailureDetector;
 pub use self::link::{Incarnations, ProbedSegment};
+pub use self::timers::Timers;

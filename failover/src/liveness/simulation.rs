@@ -1,14 +1,18 @@
 //! Many failure detectors on a simulated segment that loses, delays and partitions frames.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use fastrand::Rng;
 use lodestone_proto::agent::{L2, Standby};
 
-use super::{Action, FailureDetector, Incarnations, ProbedSegment, ROUNDS_PER_SECOND as SECOND};
+use super::{Action, FailureDetector, Incarnations, ProbedSegment, Timers};
 use crate::succession;
 
 const LINK: u32 = 1;
+/// The simulation's clock counts milliseconds.
+const SECOND: u64 = 1000;
+const INTERVAL: u64 = Timers::DEFAULT.interval.as_millis() as u64;
 
 enum Message {
     Probe(usize),
@@ -29,15 +33,22 @@ struct Network {
     paused: Vec<bool>,
     loss_percent: u8,
     max_delay: u64,
-    round: u64,
+    now: u64,
+    /// When each node's round ends.
+    due: Vec<Duration>,
     in_flight: Vec<(u64, usize, Message)>,
     sent: Vec<usize>,
 }
 
 impl Network {
     fn new(size: usize, has_gateway: bool, seed: u64) -> Self {
+        Self::with_timers(size, has_gateway, Timers::DEFAULT, seed)
+    }
+
+    fn with_timers(size: usize, has_gateway: bool, timers: Timers, seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
         let detector = |node| {
-            let mut detector = FailureDetector::new(node, seed + node as u64);
+            let mut detector = FailureDetector::new(node, timers, seed + node as u64);
             let peers = (0..size).filter(|peer| *peer != node).collect();
             let segments =
                 BTreeMap::from([(LINK, ProbedSegment { peers, has_gateway, is_routed: false })]);
@@ -45,24 +56,25 @@ impl Network {
             detector
         };
         let mut network = Self {
-            random: Rng::with_seed(seed),
+            due: (0..size).map(|_| timers.interval.mul_f64(random.f64())).collect(),
+            random,
             detectors: (0..size).map(detector).collect(),
             sides: vec![0; size],
             gateway_on_all_sides: false,
             paused: vec![false; size],
             loss_percent: 0,
             max_delay: 0,
-            round: 0,
+            now: 0,
             in_flight: Vec::new(),
             sent: vec![0; size],
         };
-        network.run(3);
+        network.run(3 * timers.interval.as_millis() as u64);
         network
     }
 
     fn post(&mut self, reaches: bool, to: usize, message: Message) {
         if reaches && self.random.u8(..100) >= self.loss_percent {
-            self.in_flight.push((self.round + self.random.u64(..=self.max_delay), to, message));
+            self.in_flight.push((self.now + self.random.u64(..=self.max_delay), to, message));
         }
     }
 
@@ -70,13 +82,17 @@ impl Network {
         self.post(self.sides[from] == self.sides[to], to, message);
     }
 
-    fn run(&mut self, rounds: u64) {
+    fn run(&mut self, millis: u64) {
         let size = self.detectors.len();
-        for _ in 0..rounds {
-            self.round += 1;
+        for _ in 0..millis {
+            self.now += 1;
+            let now = Duration::from_millis(self.now);
             for from in 0..size {
-                let actions =
-                    if self.paused[from] { Vec::new() } else { self.detectors[from].next_round() };
+                if self.paused[from] || now < self.due[from] {
+                    continue;
+                }
+                let actions = self.detectors[from].next_round();
+                self.due[from] = now + self.detectors[from].round();
                 self.sent[from] += actions.len();
                 for action in actions {
                     match action {
@@ -100,13 +116,13 @@ impl Network {
                     }
                 }
             }
-            // Deliver twice, so that a probe with no delay is answered within its round.
+            // Deliver twice, so that a probe with no delay is answered at once.
             (0..2).for_each(|_| self.deliver());
         }
     }
 
     fn deliver(&mut self) {
-        let due: Vec<_> = self.in_flight.extract_if(.., |(due, ..)| *due <= self.round).collect();
+        let due: Vec<_> = self.in_flight.extract_if(.., |(due, ..)| *due <= self.now).collect();
         for (_, to, message) in due {
             match message {
                 Message::Probe(from) => self.send(to, from, Message::Answer(to)),
@@ -133,12 +149,12 @@ impl Network {
         (0..self.detectors.len()).filter(answers).collect()
     }
 
-    /// Runs the network, and asserts after every round that only `holder` answers.
+    /// Runs the network, and asserts after every few milliseconds that only `holder` answers.
     #[track_caller]
-    fn run_with_only(&mut self, holder: usize, rounds: u64) {
-        for _ in 0..rounds {
-            self.run(1);
-            assert_eq!(self.answering(), [holder], "in round {}", self.round);
+    fn run_with_only(&mut self, holder: usize, millis: u64) {
+        for _ in 0..millis.div_ceil(5) {
+            self.run(5);
+            assert_eq!(self.answering(), [holder], "after {} ms", self.now);
         }
     }
 
@@ -148,11 +164,11 @@ impl Network {
 }
 
 #[test]
-fn a_standby_takes_over_in_four_rounds_and_the_holder_takes_nothing_back() {
+fn a_standby_takes_over_within_three_intervals_and_the_holder_takes_nothing_back() {
     for (size, has_gateway) in [(2, true), (3, true), (3, false), (40, true), (40, false)] {
         let mut network = Network::new(size, has_gateway, 1);
         network.sides[0] = 1;
-        network.run(4);
+        network.run(3 * INTERVAL);
         assert!(network.answering().contains(&1), "{size} nodes");
         if has_gateway {
             network.run(SECOND / 4);
@@ -162,6 +178,25 @@ fn a_standby_takes_over_in_four_rounds_and_the_holder_takes_nothing_back() {
         network.run(if has_gateway { 0 } else { SECOND / 4 });
         network.run_with_only(1, 5 * SECOND);
         assert!(!network.is_lost(0, 1));
+    }
+}
+
+#[test]
+fn the_time_to_take_over_follows_the_interval() {
+    for timers in [Timers::FASTEST, Timers::DEFAULT, Timers::SLOWEST] {
+        let interval = timers.interval.as_millis() as u64;
+        for seed in 0..10 {
+            let mut network = Network::with_timers(2 + seed as usize % 3, true, timers, seed);
+            network.sides[0] = 1;
+            network.run(interval);
+            assert_eq!(network.answering(), [0], "{timers:?}");
+            network.run(2 * interval);
+            assert!(network.answering().contains(&1), "{timers:?}");
+            network.run(2 * SECOND);
+            network.sides[0] = 0;
+            network.run_with_only(1, 3 * SECOND);
+            assert!(!network.is_lost(0, 1), "{timers:?}");
+        }
     }
 }
 
@@ -200,7 +235,7 @@ fn an_outage_of_the_whole_switch_moves_nothing() {
 
 #[test]
 fn paused_agents_and_links_that_are_lossy_or_slow_move_nothing() {
-    for (loss_percent, max_delay) in [(3, 0), (0, 1)] {
+    for (loss_percent, max_delay) in [(3, 0), (0, INTERVAL / 2), (1, INTERVAL / 4)] {
         let mut network = Network::new(5, true, 1);
         (network.loss_percent, network.max_delay) = (loss_percent, max_delay);
         for _ in 0..60 {
@@ -218,7 +253,7 @@ fn a_segment_that_filters_probes_moves_nothing() {
     network.run_with_only(0, 5 * SECOND);
     assert_eq!(network.detectors[1].unheard(), [0, 2].into());
     network.sides = vec![0; 3];
-    network.run_with_only(0, 3);
+    network.run_with_only(0, 3 * INTERVAL);
     assert!(network.detectors.iter().all(|detector| detector.unheard().is_empty()));
 }
 
@@ -229,11 +264,11 @@ fn a_flapping_node_waits_longer_each_time() {
         network.sides[0] = 1;
         network.run(SECOND / 2);
         network.sides[0] = 0;
-        let healed = network.round;
+        let healed = network.now;
         while network.is_lost(0, 1) {
             network.run(1);
         }
-        network.round - healed
+        network.now - healed
     });
     assert!(waits.is_sorted() && waits[0] < SECOND && waits[4] >= 8 * SECOND, "{waits:?}");
 }
@@ -247,7 +282,7 @@ fn a_nodes_traffic_does_not_grow_with_the_cluster() {
         network.sent.fill(0);
         network.run(SECOND);
         assert!(
-            network.sent[1..].iter().all(|sent| *sent <= 4 * SECOND as usize),
+            network.sent[1..].iter().all(|sent| *sent <= (4 * SECOND / INTERVAL) as usize),
             "{:?}",
             network.sent
         );
@@ -264,7 +299,8 @@ fn any_run_of_faults_settles_on_one_holder_with_every_node_back() {
             network.sides = (0..size).map(|_| random.u8(..5).saturating_sub(2)).collect();
             network.paused = (0..size).map(|_| random.u8(..8) == 0).collect();
             network.gateway_on_all_sides = random.bool();
-            (network.loss_percent, network.max_delay) = (random.u8(..60), random.u64(..4));
+            (network.loss_percent, network.max_delay) =
+                (random.u8(..60), random.u64(..4 * INTERVAL));
             network.run(random.u64(1..2 * SECOND));
         }
         network.sides.fill(0);

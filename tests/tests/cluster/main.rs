@@ -9,6 +9,7 @@ mod backends;
 mod cilium;
 mod classes;
 mod clouds;
+mod conflicts;
 mod delegated;
 mod diagnosis;
 mod failover;

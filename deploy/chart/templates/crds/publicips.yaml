@@ -269,6 +269,10 @@ spec:
                       type: integer
                     type: array
                 type: object
+              rivalMAC:
+                description: The MAC of another host on the network that answers for the address.
+                nullable: true
+                type: string
             type: object
         required:
         - spec

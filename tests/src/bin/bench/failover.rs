@@ -33,6 +33,7 @@ const MANY_ADDRESSES: usize = 1000;
 const MANY_RANGES: [&str; 2] = ["198.19.0.0/22", "2001:db8:119::/112"];
 /// How long to wait for the other addresses' announcements after the first address is back.
 const ANNOUNCING: Duration = Duration::from_secs(3);
+const FASTEST: &str = "agent.probeIntervalMilliseconds=4";
 const MIGRATION_TARGET_MS: f64 = 200.0;
 
 pub fn lab() -> Options {
@@ -65,7 +66,12 @@ pub async fn run(cuts: usize) -> Result<Vec<Row>> {
     scenario.disturb(Lab::stop_control_plane).await;
     let headless = cut_ours(&scenario, &[address], cuts).await?;
     scenario.disturb(Lab::start_control_plane).await;
-    let (addresses, with_many) = cut_with_many_addresses(&scenario, few).await?;
+    progress::step("Cutting the holder, with the fastest timers");
+    scenario.helm_upgrade(&[FASTEST]).await;
+    class.until_agents_know(&CANDIDATES).await;
+    let fastest = cut_ours(&scenario, &[address], cuts).await?;
+    let (addresses, [fastest_with_many, with_many]) =
+        cut_with_many_addresses(&scenario, few).await?;
 
     let mut rows = Vec::new();
     for (timers, name) in [(Timers::Default, "keepalived"), (Timers::Fastest, "keepalived, 10 ms")]
@@ -79,6 +85,13 @@ pub async fn run(cuts: usize) -> Result<Vec<Row>> {
             ("failover, last of 1,000 addresses", &with_many, &many),
         ] {
             rows.push(Row::new(case.into(), "ms", ours.clone(), name, theirs.clone()));
+        }
+        for (case, ours, theirs) in [
+            ("failover, 4 ms probes", &fastest, &one),
+            ("failover, 4 ms probes, last of 1,000 addresses", &fastest_with_many, &many),
+        ] {
+            let row = Row::new(case.into(), "ms", ours.clone(), name, theirs.clone());
+            rows.extend(matches!(timers, Timers::Fastest).then_some(row));
         }
     }
     let target = vec![MIGRATION_TARGET_MS];
@@ -148,10 +161,11 @@ async fn cut(
     Ok(outage)
 }
 
+/// Returns the outages with the fastest timers, which must be set already, and then with the default.
 async fn cut_with_many_addresses(
     scenario: &Exclusive,
     cuts: usize,
-) -> Result<(Vec<IpAddr>, Vec<f64>)> {
+) -> Result<(Vec<IpAddr>, [Vec<f64>; 2])> {
     progress::step(format_args!("Attaching {MANY_ADDRESSES} addresses"));
     let routes = MANY_RANGES.map(|range| format!("route add {range} dev eth0\n"));
     Netns::from(Host::Router).ip(&routes.concat());
@@ -167,19 +181,10 @@ async fn cut_with_many_addresses(
         stream::iter(0..MANY_ADDRESSES / 2).map(attach).buffered(100).concat().await;
     class.allow(&PAIR).await;
     restart_agents(scenario, &class, &PAIR).await?;
-    until_api_is_quiet(scenario, Duration::from_secs(10)).await?;
-
-    progress::step("Cutting the holder of them all");
-    let (udp_stream, mut outages) = (udp_stream_to(addresses[0]).await, Vec::new());
-    for holder in PAIR.into_iter().cycle().take(cuts) {
-        outages.push(cut(scenario, holder, &udp_stream, &addresses).await?.of_all()?);
-        let answers = |address| Probe::from(Host::Client).echo_udp(address, UDP_ECHO, 64);
-        stream::iter(addresses.clone()).map(Ok).try_for_each_concurrent(16, answers).await?;
-        until_lost(0, &scenario.nodes()).await;
-        class.until_agents_know(&PAIR).await;
-        // Here the control plane shares the nodes' cores, and recording a takeover fills them.
-        until_api_is_quiet(scenario, Duration::from_secs(1)).await?;
-    }
+    let fastest = cut_holder_of_all(scenario, &class, &addresses, cuts).await?;
+    scenario.helm_upgrade(&[]).await;
+    class.until_agents_know(&PAIR).await;
+    let outages = [fastest, cut_holder_of_all(scenario, &class, &addresses, cuts).await?];
     // Free the addresses, because keepalived will use the same ones.
     scenario.kubectl(&["delete", "services", "--all", "--wait=false"]).await?;
     eventually("no node attracts an address", async || {
@@ -190,6 +195,28 @@ async fn cut_with_many_addresses(
     })
     .await;
     Ok((addresses, outages))
+}
+
+async fn cut_holder_of_all(
+    scenario: &Exclusive,
+    class: &Class,
+    addresses: &[IpAddr],
+    cuts: usize,
+) -> Result<Vec<f64>> {
+    until_api_is_quiet(scenario, Duration::from_secs(10)).await?;
+    progress::step("Cutting the holder of them all");
+    let (udp_stream, mut outages) = (udp_stream_to(addresses[0]).await, Vec::new());
+    for _ in 0..cuts {
+        let holder = until_held(&addresses[..1], &PAIR, &PAIR).await[0];
+        outages.push(cut(scenario, holder, &udp_stream, addresses).await?.of_all()?);
+        let answers = |address| Probe::from(Host::Client).echo_udp(address, UDP_ECHO, 64);
+        stream::iter(addresses.to_vec()).map(Ok).try_for_each_concurrent(16, answers).await?;
+        until_lost(0, &scenario.nodes()).await;
+        class.until_agents_know(&PAIR).await;
+        // Here the control plane shares the nodes' cores, and recording a takeover fills them.
+        until_api_is_quiet(scenario, Duration::from_secs(1)).await?;
+    }
+    Ok(outages)
 }
 
 /// Restarts the agents. A new agent has no record of having been lost, so it rejoins after its next
