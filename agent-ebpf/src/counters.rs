@@ -54,7 +54,7 @@ macro_rules! drop_reasons {
 
 drop_reasons! {
     Unattached "unattached":
-        "A claim holds the address, and nothing is attached to it.",
+        "Nothing is attached to the address. A claim holds it, or it is in a BGP aggregate.",
         "Attach the claim.";
     ClosedPort "closed_port":
         "No Service on the address has the port.",

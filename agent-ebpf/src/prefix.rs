@@ -12,8 +12,8 @@ use crate::{Ip, Port, Protocol};
 pub struct PrefixKey {
     pub prefix_bits: u32,
     /// The list that the network is in. For destinations, see
-    /// [`PodLink::destinations`](crate::PodLink::destinations); list 0 has the cluster's own
-    /// networks. Source ranges are listed by their address's counters, then by protocol and port.
+    /// [`PodLink::destinations`](crate::PodLink::destinations).
+    /// Source ranges are listed by their address's counters, then by protocol and port.
     pub list: u32,
     /// Keeps `::/0` from covering mapped IPv4.
     pub is_v4: u8,
@@ -36,6 +36,10 @@ impl PartialOrd for PrefixKey {
 }
 
 impl PrefixKey {
+    /// The list of the cluster's own networks.
+    pub const INTERNAL: u32 = 0;
+    /// The list of the aggregates that are announced over BGP. No identity's list has this name.
+    pub const AGGREGATES: u32 = crate::PodLink::list_name(0);
     const KEY_BITS: u32 = (size_of::<Self>() as u32 - 4) * 8;
 
     /// `host_bits` is how many of the address's last bits do not matter.

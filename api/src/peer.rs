@@ -30,6 +30,8 @@ use serde::{Deserialize, Serialize};
         .message("set peerAddress, or interface for unnumbered peering"),
     validation = Rule::new("!(has(self.multihop) && self.multihop && (has(self.bfd) || has(self.interface)))")
         .message("multihop goes with neither bfd nor interface"),
+    validation = Rule::new("!has(self.localRole) || self.localASN != self.peerASN")
+        .message("localRole is only for eBGP"),
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PublicIPPeerSpec {
@@ -41,6 +43,10 @@ pub struct PublicIPPeerSpec {
     #[serde(rename = "peerASN")]
     #[schemars(with = "i64", range(min = 1, max = 4_294_967_294u32))]
     pub peer_asn: u32,
+    /// The nodes' role in an eBGP session (RFC 9234). It is `Customer` if the router's is provider.
+    /// If it is absent, no role is offered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_role: Option<BgpRole>,
     /// The router's IPv4 or IPv6 address. One session carries the routes of both families.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
@@ -83,6 +89,16 @@ pub struct PublicIPPeerSpec {
     /// If set, single-hop BFD is on. Write `{}` for the defaults.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bfd: Option<Bfd>,
+}
+
+// The numbers are RFC 9234's.
+#[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, PartialEq)]
+pub enum BgpRole {
+    Provider = 0,
+    RouteServer = 1,
+    RouteServerClient = 2,
+    Customer = 3,
+    Peer = 4,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Debug, PartialEq)]

@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::{IpFamily, NextHops};
+use crate::{IpFamily, NextHops, Role};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub local_asn: u32,
     pub peer_asn: u32,
     pub router_id: Ipv4Addr,
+    /// Our own role. It has no meaning within an AS.
+    pub role: Option<Role>,
     /// The hold time: 0, or at least 3. Keepalives are sent at a third of the agreed time.
     pub hold_seconds: u16,
     /// Offers graceful restart (RFC 4724), and says that forwarding has carried on.

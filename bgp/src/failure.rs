@@ -13,6 +13,10 @@ pub enum Failure {
          IPv6 unicast there, and extended next hops if the link has no IPv4 address"
     )]
     NoCommonFamily,
+    #[error("the router's BGP role does not go with this node's: correct localRole, or the router")]
+    RoleMismatch,
+    #[error("the router expects another BGP role: set localRole to the opposite of the router's")]
+    RoleRefused,
     #[error("the router sent nothing for the whole hold time")]
     HoldTimerExpired,
     #[error("the router stopped reading")]
@@ -29,10 +33,11 @@ impl Failure {
         match self {
             Self::WrongPeerAsn { .. } => Some(Notification::BAD_PEER_AS),
             Self::NoCommonFamily => Some(Notification::UNSUPPORTED_CAPABILITY),
+            Self::RoleMismatch => Some(Notification::ROLE_MISMATCH),
             Self::HoldTimerExpired => Some(Notification::HOLD_TIMER_EXPIRED),
             Self::NotReading => Some(Notification::SEND_HOLD_TIMER_EXPIRED),
             Self::BadMessage(notification) => Some(notification.clone()),
-            Self::WrongLocalAsn(_) | Self::Notified(_) => None,
+            Self::WrongLocalAsn(_) | Self::RoleRefused | Self::Notified(_) => None,
         }
     }
 }

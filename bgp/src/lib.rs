@@ -12,6 +12,7 @@ mod config;
 mod failure;
 mod message;
 mod rib;
+mod role;
 mod route;
 mod session;
 
@@ -19,5 +20,6 @@ pub use config::Config;
 pub use failure::Failure;
 pub use message::notification::Notification;
 pub use rib::Rib;
+pub use role::Role;
 pub use route::{Attributes, IpFamily, NextHops};
 pub use session::{Session, State};

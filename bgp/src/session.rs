@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::message::open::{self, Open};
 use crate::message::update::Writer;
 use crate::message::{self, MessageType, received};
-use crate::{Config, Failure, IpFamily, Notification, Rib};
+use crate::{Config, Failure, IpFamily, Notification, Rib, Role};
 
 /// How long to wait for the peer's OPEN.
 const OPEN_TIME: Duration = Duration::from_secs(30);
@@ -191,6 +191,12 @@ impl Session {
         if open.router_id.is_unspecified() || (is_internal && open.router_id == config.router_id) {
             return Err(Notification::BAD_IDENTIFIER.into());
         }
+        // A router that names no role is accepted (RFC 9234, 4.2).
+        if let Some(role) = config.role
+            && open.roles.iter().any(|code| *code != role.opposite() as u8)
+        {
+            return Err(Failure::RoleMismatch);
+        }
         let next_hop = |family| Some((family, config.next_hop(family, open.takes_ipv4_over_ipv6)?));
         let next_hops: BTreeMap<_, _> =
             open.families.iter().copied().filter_map(next_hop).collect();
@@ -199,6 +205,7 @@ impl Session {
         }
         self.writer = Some(Writer {
             prepended_asn: (!is_internal).then_some(config.local_asn),
+            only_to_customer: config.role.is_some_and(Role::marks_routes),
             four_byte_asns: open.four_byte_asns,
             next_hops,
             link_local: config.next_hops.link_local,
@@ -214,6 +221,8 @@ impl Session {
     fn notified(&self, notification: Notification) -> Failure {
         if notification.is(&Notification::BAD_PEER_AS) {
             Failure::WrongLocalAsn(self.config.local_asn)
+        } else if notification.is(&Notification::ROLE_MISMATCH) {
+            Failure::RoleRefused
         } else {
             Failure::Notified(notification)
         }

@@ -43,6 +43,8 @@ wire_words! {
         ClosedByPeer = "ClosedByPeer",
         WrongPeerAsn = "WrongPeerASN",
         WrongLocalAsn = "WrongLocalASN",
+        /// The two sides' roles (RFC 9234) do not go together, or the router requires one.
+        RoleMismatch = "RoleMismatch",
         /// The router takes no address family that the node has a next hop for.
         NoCommonFamily = "NoCommonFamily",
         HoldTimerExpired = "HoldTimerExpired",

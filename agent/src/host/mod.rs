@@ -3,6 +3,7 @@
 pub(crate) mod neighbour;
 pub(crate) mod netlink;
 mod netlink_events;
+mod nexthops;
 pub mod packet_socket;
 pub(crate) mod prober;
 

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Host;
 use super::netlink_events::{apply, default_gateways, update_route};
+use super::nexthops::{self, Nexthops};
 
 /// Runs for ever. Publishes nothing until it has read the whole state once.
 pub async fn follow(published: watch::Sender<Host>) {
@@ -33,35 +34,42 @@ async fn follow_until_overrun(published: &watch::Sender<Host>) -> Result<()> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     let _tasks = [tokio::spawn(listener), tokio::spawn(connection)].map(AbortOnDropHandle::new);
 
-    let mut host = read(&handle).await?;
+    let mut nexthop_changes = nexthops::changes()?;
+
+    let (mut host, mut nexthops) = read(&handle).await?;
     published.send_replace(host.clone());
     let mut batches = events.ready_chunks(1024);
-    while let Some(batch) = batches.next().await {
-        let mut routes_changed = false;
+    loop {
+        let (batch, mut routes_changed) = tokio::select! {
+            Some(batch) = batches.next() => (batch, false),
+            Some(()) = nexthop_changes.next() => (Vec::new(), true),
+            else => bail!("the netlink sockets closed"),
+        };
         for received in batch {
             match received?.0.payload {
-                NetlinkPayload::InnerMessage(event) => routes_changed |= apply(&mut host, event),
+                NetlinkPayload::InnerMessage(event) => {
+                    routes_changed |= apply(&mut host, &nexthops, event);
+                }
                 NetlinkPayload::Overrun(_) => bail!("the kernel dropped events"),
                 _ => {}
             }
         }
         if routes_changed {
-            read_routes(&handle, &mut host).await?;
+            nexthops = read_routes(&handle, &mut host).await?;
         }
         if *published.borrow() != host {
             published.send_replace(host.clone());
         }
     }
-    bail!("the netlink socket closed")
 }
 
 pub async fn read_once() -> Result<Host> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     let _task = AbortOnDropHandle::new(tokio::spawn(connection));
-    read(&handle).await
+    Ok(read(&handle).await?.0)
 }
 
-async fn read(handle: &Handle) -> Result<Host> {
+async fn read(handle: &Handle) -> Result<(Host, Nexthops)> {
     // The dumps run in turn, as a socket allows only one at a time.
     let links: Vec<_> = handle.link().dump().execute().try_collect().await?;
     let addresses: Vec<_> = handle.address().dump().execute().try_collect().await?;
@@ -71,27 +79,28 @@ async fn read(handle: &Handle) -> Result<Host> {
         .chain(neighbours.into_iter().map(Event::NewNeighbour));
     let mut host = Host::default();
     for event in events {
-        apply(&mut host, event);
+        apply(&mut host, &Nexthops::default(), event);
     }
-    read_routes(handle, &mut host).await?;
-    Ok(host)
+    let nexthops = read_routes(handle, &mut host).await?;
+    Ok((host, nexthops))
 }
 
 /// Reads every route afresh, because the kernel removes some IPv4 routes without an event.
-async fn read_routes(handle: &Handle, host: &mut Host) -> Result<()> {
+async fn read_routes(handle: &Handle, host: &mut Host) -> Result<Nexthops> {
+    let nexthops = Nexthops::read().await?;
     for link in host.links.values_mut() {
         (link.gateways, link.side_gateways) = Default::default();
     }
     host.routes = Arc::default();
     let mut routes = std::pin::pin!(handle.route().dump().execute());
     while let Some(route) = routes.try_next().await? {
-        update_route(host, &route, true);
-        for (index, gateway) in default_gateways(&route) {
+        update_route(host, &nexthops, &route, true);
+        for (index, gateway) in default_gateways(&route, &nexthops) {
             if let Some(link) = host.links.get_mut(&index) {
                 let is_main = route.header.table == RouteHeader::RT_TABLE_MAIN;
                 if is_main { &mut link.gateways } else { &mut link.side_gateways }.insert(gateway);
             }
         }
     }
-    Ok(())
+    Ok(nexthops)
 }

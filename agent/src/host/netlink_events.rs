@@ -17,13 +17,14 @@ use netlink_packet_route::route::{
     RouteVia,
 };
 
+use super::nexthops::Nexthops;
 use super::{Host, HostLink, NextHop};
 
 /// Caps the routes kept on a node with a full BGP table. They serve only to find pod ranges.
 const MAX_ROUTES: usize = 1 << 16;
 
 /// Returns whether the routes must be read again.
-pub fn apply(host: &mut Host, event: Event) -> bool {
+pub fn apply(host: &mut Host, nexthops: &Nexthops, event: Event) -> bool {
     let has_routes = |host: &Host, index| {
         let has_gateway = |link: &HostLink| link.all_gateways().next().is_some();
         host.links.get(&index).is_some_and(has_gateway)
@@ -56,8 +57,8 @@ pub fn apply(host: &mut Host, event: Event) -> bool {
         Event::NewNeighbour(message) => update_neighbour(host, &message, true),
         Event::DelNeighbour(message) => update_neighbour(host, &message, false),
         Event::NewRoute(route) | Event::DelRoute(route) if is_default(&route) => return true,
-        Event::NewRoute(route) => update_route(host, &route, true),
-        Event::DelRoute(route) => update_route(host, &route, false),
+        Event::NewRoute(route) => update_route(host, nexthops, &route, true),
+        Event::DelRoute(route) => update_route(host, nexthops, &route, false),
         _ => {}
     }
     false
@@ -132,7 +133,7 @@ fn update_neighbour(host: &mut Host, message: &NeighbourMessage, present: bool) 
     };
 }
 
-pub fn update_route(host: &mut Host, route: &RouteMessage, present: bool) {
+pub fn update_route(host: &mut Host, nexthops: &Nexthops, route: &RouteMessage, present: bool) {
     let (mut destination, mut metric) = (None, 0);
     for attribute in &route.attributes {
         match attribute {
@@ -153,7 +154,7 @@ pub fn update_route(host: &mut Host, route: &RouteMessage, present: bool) {
     let hop = match route.header.kind {
         RouteType::BlackHole => Some(NextHop::default()),
         RouteType::Unicast => {
-            next_hops(route).first().map(|&(link, gateway)| NextHop { link, gateway })
+            next_hops(route, nexthops).first().map(|&(link, gateway)| NextHop { link, gateway })
         }
         _ => None,
     };
@@ -175,13 +176,13 @@ fn is_default(route: &RouteMessage) -> bool {
     route.header.destination_prefix_length == 0
 }
 
-pub fn default_gateways(route: &RouteMessage) -> Vec<(u32, IpAddr)> {
-    let hops = next_hops(route).into_iter().filter(|_| is_default(route));
+pub fn default_gateways(route: &RouteMessage, nexthops: &Nexthops) -> Vec<(u32, IpAddr)> {
+    let hops = next_hops(route, nexthops).into_iter().filter(|_| is_default(route));
     hops.filter_map(|(link, gateway)| Some((link, gateway?))).collect()
 }
 
 /// Each link of a route, and the gateway there.
-fn next_hops(route: &RouteMessage) -> Vec<(u32, Option<IpAddr>)> {
+fn next_hops(route: &RouteMessage, nexthops: &Nexthops) -> Vec<(u32, Option<IpAddr>)> {
     let via = |via: &RouteVia| match via {
         RouteVia::Inet(ip) => Some(IpAddr::from(*ip)),
         RouteVia::Inet6(ip) => Some(IpAddr::from(*ip)),
@@ -190,6 +191,7 @@ fn next_hops(route: &RouteMessage) -> Vec<(u32, Option<IpAddr>)> {
     let (mut link, mut gateway, mut hops) = (None, None, Vec::new());
     for attribute in &route.attributes {
         match attribute {
+            RouteAttribute::NhId(id) => hops.extend(nexthops.resolve(*id)),
             RouteAttribute::Oif(index) => link = Some(*index),
             RouteAttribute::Gateway(ip) => gateway = route_address(ip),
             RouteAttribute::Via(ip) => gateway = via(ip),

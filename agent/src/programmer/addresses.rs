@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Result;
+use ipnet::IpNet;
 use lodestone_ebpf::{Ip, Tick};
 
 use super::address_write::{AddressWrite, Outcome};
@@ -38,6 +40,12 @@ impl Programmer {
 
     pub(crate) fn programmed(&self, ip: &Ip) -> Option<&Programmed> {
         self.addresses.programmed.get(ip)
+    }
+
+    pub(super) fn write_aggregates(&mut self) -> Result<()> {
+        let aggregates = self.desired.route_policies.values().flat_map(|one| &one.aggregates);
+        let prefixes = aggregates.flat_map(|aggregate| aggregate.prefix.parse::<IpNet>());
+        self.tables.put_aggregates(&prefixes.map(|prefix| prefix.trunc()).collect())
     }
 
     pub(super) fn move_attraction(&mut self) -> Written {

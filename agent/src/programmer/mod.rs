@@ -231,6 +231,9 @@ impl Programmer {
             return Vec::new();
         }
 
+        if !self.pending.route_policies.is_empty() || !self.pending.nodes.is_empty() {
+            self.attempt(Self::write_aggregates);
+        }
         let mut changed_nodes = mem::take(&mut self.pending.nodes);
         let segments: BTreeSet<_> = self.addresses.segments.keys().copied().collect();
         if !changed_nodes.is_empty()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
-use lodestone_bgp::bfd;
+use lodestone_bgp::{Role, bfd};
 use lodestone_proto::agent as wire;
 
 use crate::host::HostLink;
@@ -14,6 +14,7 @@ use crate::host::HostLink;
 pub struct PeerConfig {
     pub local_asn: u32,
     pub peer_asn: u32,
+    pub role: Option<Role>,
     /// With `None`, the peer is whichever router advertises itself on the interface.
     pub address: Option<IpAddr>,
     pub interface: Option<String>,
@@ -38,7 +39,9 @@ impl PeerConfig {
             let interval = Duration::from_millis(bfd.interval_milliseconds.into());
             Ok(bfd::Config { interval, multiplier: multiplier.context("BFD's multiplier")? })
         });
+        let role = |code| Role::from_code(u8::try_from(code)?).context("an unknown role");
         Ok(Self {
+            role: peer.role.map(role).transpose()?,
             local_asn: peer.local_asn,
             peer_asn: peer.peer_asn,
             address: given(&peer.address).map(str::parse).transpose()?,

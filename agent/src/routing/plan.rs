@@ -90,6 +90,7 @@ impl PeerPlan {
             local_asn: self.peer.local_asn,
             peer_asn: self.peer.peer_asn,
             router_id: self.router_id,
+            role: self.peer.role,
             hold_seconds: self.peer.hold_seconds,
             restart_seconds: self.peer.restart_seconds,
             restarted,

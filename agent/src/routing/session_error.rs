@@ -64,6 +64,7 @@ impl From<Failure> for SessionError {
         let reason = match failure {
             Failure::WrongPeerAsn { .. } => SessionReason::WrongPeerAsn,
             Failure::WrongLocalAsn(_) => SessionReason::WrongLocalAsn,
+            Failure::RoleMismatch | Failure::RoleRefused => SessionReason::RoleMismatch,
             Failure::NoCommonFamily => SessionReason::NoCommonFamily,
             Failure::HoldTimerExpired => SessionReason::HoldTimerExpired,
             Failure::NotReading => SessionReason::NotReading,

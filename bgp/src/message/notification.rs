@@ -40,6 +40,7 @@ known! {
     UNSUPPORTED_PARAMETER 2 4 "unsupported optional parameter",
     UNACCEPTABLE_HOLD_TIME 2 6 "unacceptable hold time",
     UNSUPPORTED_CAPABILITY 2 7 "unsupported capability",
+    ROLE_MISMATCH 2 11 "role mismatch",
     MALFORMED_ATTRIBUTES 3 1 "malformed attribute list",
     UNRECOGNIZED_ATTRIBUTE 3 2 "unrecognized well-known attribute",
     BAD_OPTIONAL_ATTRIBUTE 3 9 "optional attribute error",

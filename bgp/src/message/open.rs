@@ -7,7 +7,7 @@ use netgauze_bgp_pkt::BgpMessage;
 use netgauze_bgp_pkt::capabilities::{
     BgpCapability, ExtendedNextHopEncoding, ExtendedNextHopEncodingCapability,
     FourOctetAsCapability, GracefulRestartAddressFamily, GracefulRestartCapability,
-    MultiProtocolExtensionsCapability,
+    MultiProtocolExtensionsCapability, UnrecognizedCapability,
 };
 use netgauze_bgp_pkt::open::{BGP_VERSION, BgpOpenMessage, BgpOpenMessageParameter};
 use netgauze_iana::address_family::{AddressFamily, AddressType};
@@ -20,6 +20,8 @@ use crate::{Config, IpFamily, Notification};
 
 const CAPABILITIES: u8 = 2;
 const MULTIPROTOCOL: u8 = 1;
+/// The library's own type for this capability does not number the roles as RFC 9234 does.
+const ROLE: u8 = 9;
 const GRACEFUL_RESTART: u8 = 64;
 const MAX_RESTART_SECONDS: u16 = 0xfff;
 
@@ -32,6 +34,9 @@ pub fn write(config: &Config, out: &mut Vec<u8>) {
     if config.over_ipv6 {
         let encodings = ExtendedNextHopEncodingCapability::new([ipv4_over_ipv6()]);
         offer.push(BgpCapability::ExtendedNextHopEncoding(encodings));
+    }
+    if let Some(role) = config.role {
+        offer.push(BgpCapability::Unrecognized(UnrecognizedCapability::new(ROLE, [role as u8])));
     }
     if let Some(seconds) = config.restart_seconds {
         let kept: Vec<_> = families.map(|f| GracefulRestartAddressFamily::new(true, f)).collect();
@@ -59,6 +64,8 @@ pub struct Open {
     pub four_byte_asns: bool,
     pub takes_ipv4_over_ipv6: bool,
     pub helps_restart: bool,
+    /// The value of each role capability.
+    pub roles: Vec<u8>,
 }
 
 impl Open {
@@ -76,6 +83,7 @@ impl Open {
             four_byte_asns: false,
             takes_ipv4_over_ipv6: false,
             helps_restart: false,
+            roles: Vec::new(),
         };
         if matches!(open.hold_seconds, 1 | 2) {
             return Err(Notification::UNACCEPTABLE_HOLD_TIME);
@@ -83,6 +91,8 @@ impl Open {
         let capabilities = capabilities(body)?;
         let has = |code| capabilities.iter().any(|capability| capability[0] == code);
         open.helps_restart = has(GRACEFUL_RESTART);
+        let roles = capabilities.iter().filter(|capability| capability[0] == ROLE);
+        open.roles = roles.filter_map(|capability| capability.get(2).copied()).collect();
         open.families.extend((!has(MULTIPROTOCOL)).then_some(IpFamily::V4));
         // A capability that we cannot parse is ignored as unsupported (RFC 5492, 3).
         let read = |bytes: &&[u8]| BgpCapability::parse(&mut SliceReader::new(bytes)).ok();

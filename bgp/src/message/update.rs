@@ -9,8 +9,8 @@ use netgauze_bgp_pkt::community::{Community, LargeCommunity};
 use netgauze_bgp_pkt::nlri::{Ipv4Unicast, Ipv4UnicastAddress, Ipv6Unicast, Ipv6UnicastAddress};
 use netgauze_bgp_pkt::path_attribute::{
     As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType::AsSequence, Communities,
-    LargeCommunities, LocalPreference, MpReach, MpUnreach, NextHop, Origin, PathAttribute,
-    PathAttributeValue as Value,
+    LargeCommunities, LocalPreference, MpReach, MpUnreach, NextHop, OnlyToCustomer, Origin,
+    PathAttribute, PathAttributeValue as Value,
 };
 use netgauze_bgp_pkt::update::BgpUpdateMessage;
 use netgauze_parse_utils::WritablePdu;
@@ -26,6 +26,7 @@ const DEFAULT_LOCAL_PREFERENCE: u32 = 100;
 pub struct Writer {
     /// Our AS number for the AS_PATH, or `None` for an internal peer.
     pub prepended_asn: Option<u32>,
+    pub only_to_customer: bool,
     pub four_byte_asns: bool,
     /// The next hop of each family that the session carries.
     pub next_hops: BTreeMap<IpFamily, IpAddr>,
@@ -101,6 +102,9 @@ impl Writer {
         if let Some(list) = limited(&attributes.large_communities, large) {
             values.push(Value::LargeCommunities(LargeCommunities::new(list)));
         }
+        if let Some(asn) = asn.filter(|_| self.only_to_customer) {
+            values.push(Value::OnlyToCustomer(OnlyToCustomer::new(asn)));
+        }
         values
     }
 }
@@ -130,7 +134,7 @@ fn with_flags(value: Value) -> PathAttribute {
     let (optional, transitive, may_be_long) = match &value {
         Value::MpReach(_) | Value::MpUnreach(_) => (true, false, true),
         Value::Communities(_) | Value::LargeCommunities(_) => (true, true, true),
-        Value::As4Path(_) => (true, true, false),
+        Value::As4Path(_) | Value::OnlyToCustomer(_) => (true, true, false),
         _ => (false, true, false),
     };
     PathAttribute::from(optional, transitive, false, may_be_long, value)

@@ -47,6 +47,7 @@ pub fn config() -> Config {
         hold_seconds: 30,
         restart_seconds: Some(120),
         restarted: true,
+        role: None,
         over_ipv6: false,
         next_hops: NextHops {
             v4: Some([192, 0, 2, 11].into()),

@@ -92,6 +92,7 @@ impl Peering {
             is_faulty: errors.0.is_some(),
             local_asn: spec.local_asn,
             peer_asn: spec.peer_asn,
+            role: spec.local_role.map(|role| role as u32),
             address: address.map(|ip| ip.to_string()).unwrap_or_default(),
             interface: interface.into(),
             port: spec.peer_port.into(),

@@ -88,6 +88,15 @@ fn addresses_attached_at_once_are_spread_evenly() {
 }
 
 #[test]
+fn a_node_whose_pod_network_is_down_gives_its_addresses_up() {
+    let mut cluster = served();
+    let conditions = ["Ready", "NetworkUnavailable"].map(|c| json!({"type": c, "status": "True"}));
+    cluster.patch(Kind::Node, "node1", json!({"status": {"conditions": conditions}}));
+    assert_eq!(state(&cluster), ("node2", "Serving"));
+    assert!(cluster.l2(IP).standbys.iter().all(|standby| standby.node != "node1"));
+}
+
+#[test]
 fn a_restarting_agent_moves_nothing() {
     let mut cluster = served();
     cluster.disconnect("node1");

@@ -10,6 +10,8 @@ use super::{Cable, Daemon, LearnedRoute, Neighbour, RUN, Table, line_if};
 pub fn configuration(neighbour: &Neighbour) -> String {
     let Neighbour { address, node_asn, router_asn, port, .. } = neighbour;
     let password = neighbour.password.map(|key| format!("password \"{key}\";")).unwrap_or_default();
+    let role = neighbour.role.map(|role| format!("local role {role}; require roles;"));
+    let role = role.unwrap_or_default();
     let reach = if neighbour.multihop { "multihop;" } else { "direct; ttl security on;" };
     let bfd = line_if(neighbour.bfd, "bfd on;");
     let extended = line_if(neighbour.is_ipv6(), "extended next hop on;");
@@ -26,7 +28,7 @@ pub fn configuration(neighbour: &Neighbour) -> String {
             local port {port} as {router_asn};
             neighbor {address} as {node_asn};
             passive; error wait time 1, 1; debug {{ states, events }};
-            {reach} {interface} {password} {bfd}
+            {reach} {interface} {password} {bfd} {role}
             ipv4 {{ import all; export all; {extended} }};
             ipv6 {{ import all; export all; }};
         }}"#

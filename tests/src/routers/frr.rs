@@ -30,10 +30,12 @@ pub fn configuration(neighbour: &Neighbour) -> String {
     let (node, kind) =
         if neighbour.is_unnumbered() { ("wire", "interface") } else { (neighbour.address, "") };
     let password = neighbour.password.map(|key| format!("password {key}")).unwrap_or_default();
+    let role = neighbour.role.map(|role| format!("local-role {role} strict-mode"));
     let options = [
         &format!("{kind} remote-as {node_asn}"),
         "passive",
         &password,
+        &role.unwrap_or_default(),
         line_if(neighbour.multihop, "ebgp-multihop"),
         line_if(neighbour.bfd, "bfd"),
         line_if(neighbour.is_ipv6(), "capability extended-nexthop"),

@@ -36,6 +36,8 @@ pub struct Neighbour {
     pub password: Option<&'static str>,
     pub multihop: bool,
     pub bfd: bool,
+    /// The router's own role, `provider` or `customer`. It then requires one of the node too.
+    pub role: Option<&'static str>,
 }
 
 impl Default for Neighbour {
@@ -48,6 +50,7 @@ impl Default for Neighbour {
             password: None,
             multihop: false,
             bfd: false,
+            role: None,
         }
     }
 }

@@ -26,6 +26,8 @@ fn the_agent_follows_its_uplink_through_every_change() {
     takes_fragments_in_any_order(&site);
     the_pod_learns_a_smaller_path_mtu(&site);
 
+    follows_a_default_route_that_is_a_nexthop_object(&site);
+
     site.node.ip("link set eth0 address 02:00:00:00:00:99");
     site.outside.ip("neighbour flush dev eth0");
     site.until_served(1400);
@@ -59,6 +61,21 @@ fn the_agent_follows_its_uplink_through_every_change() {
     site.outside.ip("link set eth2 mtu 9000");
     site.node.ip("link set eth2 mtu 9000\nlink set br0 mtu 9000");
     site.until_served(8900);
+}
+
+fn follows_a_default_route_that_is_a_nexthop_object(site: &Site) {
+    // Without the compatibility mode, a route has nothing but the object's ID.
+    site.node.set(&[("ipv4/nexthop_compat_mode", "0")]);
+    site.outside.ip("address add 203.0.113.2/24 dev eth0");
+    site.node.ip("nexthop add id 1 via 203.0.113.2 dev eth0
+                  nexthop add id 2 group 1
+                  nexthop add id 3 via 2001:db8:113::1 dev eth0
+                  route replace default nhid 2
+                  route replace ::/0 nhid 3");
+    site.until_gateways("eth0", &["203.0.113.2", "2001:db8:113::1"]);
+    site.node.ip("nexthop replace id 1 via 203.0.113.1 dev eth0");
+    site.until_gateways("eth0", &["203.0.113.1", "2001:db8:113::1"]);
+    site.until_served(1400);
 }
 
 #[test]

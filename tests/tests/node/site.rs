@@ -168,6 +168,15 @@ impl Site {
         find().unwrap().hook_reason
     }
 
+    #[track_caller]
+    pub fn until_gateways(&self, link: &str, gateways: &[&str]) {
+        until("the agent reports the gateways", || {
+            let links = &self.facts.borrow().links;
+            ensure!(links.iter().any(|l| l.name == link && l.gateways == gateways), "{links:?}");
+            Ok(())
+        });
+    }
+
     /// Waits until the agent reports a fault that begins with `start`.
     #[track_caller]
     pub fn until_fault(&self, start: &str) {

@@ -1,11 +1,15 @@
 //! A class's `bgp` parameters.
 
+use std::net::IpAddr;
+
 use anyhow::ensure;
 use ipnet::IpNet;
 use lodestone_api::PublicIPClaim;
 use lodestone_api::condition::READY;
 use lodestone_tests::manifest::HTTP;
-use lodestone_tests::{Class, Host, Probe, Scenario, eventually, route_details, until_routed};
+use lodestone_tests::{
+    Capture, Class, Host, Probe, Scenario, eventually, route_details, until_routed,
+};
 use serde_json::json;
 use xtask::process::Run;
 
@@ -55,6 +59,28 @@ async fn communities_aggregates_and_the_choice_of_peers_reach_the_router() {
     class.edit_bgp(json!({"communities": null, "peerSelector": racks(&["9"])})).await;
     until_unready(&scenario, "NoPeer").await;
     until_routed(&[address.into(), aggregate], &[]).await;
+}
+
+#[tokio::test]
+async fn a_packet_for_an_unused_address_of_an_aggregate_does_not_come_back() {
+    let scenario = Scenario::shared().await;
+    let class = Class::routed(&scenario, &NODES[..1]).await;
+    let web = serve(&scenario, &class, NODES[0]).await;
+    let aggregate = |ip: &IpAddr| IpNet::new(*ip, if ip.is_ipv4() { 24 } else { 48 }).unwrap();
+    let aggregates = Vec::from_iter(web.addresses.iter().map(|ip| aggregate(ip).trunc()));
+    let listed = Vec::from_iter(aggregates.iter().map(|one| json!({"prefix": one.to_string()})));
+    class.edit_bgp(json!({"aggregates": listed})).await;
+    until_routed(&aggregates, &NODES[..1]).await;
+
+    for unused in aggregates.iter().map(|aggregate| aggregate.hosts().nth(200).unwrap()) {
+        let capture = Capture::start(NODES[0], &format!("dst host {unused}"));
+        let client = Probe::from(Host::Client);
+        client.udp(unused, HTTP).unwrap().send(b"anyone?").await.unwrap();
+        capture.until("the packet", |_| true).await;
+        // This crosses the same link later, so a packet that had come back would be captured by now.
+        client.page(web.addresses[usize::from(unused.is_ipv6())], HTTP).await.unwrap();
+        assert_eq!(capture.finish().len(), 1, "{unused}");
+    }
 }
 
 #[tokio::test]

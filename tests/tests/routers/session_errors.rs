@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::TcpListener;
 
 use anyhow::Result;
+use lodestone_api::BgpRole;
 use lodestone_proto::agent::{Password, Peer, RoutePolicy, Update};
 use lodestone_tests::routers::*;
 use xtask::process::{Run, command};
@@ -11,6 +12,23 @@ use xtask::process::{Run, command};
 use crate::{ADDRESSES, PREFIXES, until_routes};
 
 against!([bird Bird, frr Frr, gobgp GoBgp]: wrong_asns_are_named, a_password_is_checked_and_rotated);
+
+against!([bird Bird, frr Frr]: a_router_that_requires_a_role_takes_only_the_right_one);
+
+fn a_router_that_requires_a_role_takes_only_the_right_one(kind: RouterKind) -> Result<()> {
+    for (theirs, ours) in [("provider", BgpRole::Customer), ("customer", BgpRole::Provider)] {
+        let (cable, neighbour) =
+            (Cable::new(true)?, Neighbour { role: Some(theirs), ..Default::default() });
+        let router = Router::start(kind, &cable, &neighbour)?;
+        let node = &mut RoutingNode::new(&cable, IngressHook::Xdp)?;
+        let with = |role: BgpRole| Peer { role: Some(role as u32), ..peer(&neighbour) };
+        node.snapshot(vec![with(BgpRole::Peer)], policy(), &ADDRESSES)?;
+        node.until_session(|session| session.reason == "RoleMismatch");
+        node.set_peer(with(ours));
+        until_routes(node, &router, &PREFIXES);
+    }
+    Ok(())
+}
 
 fn wrong_asns_are_named(kind: RouterKind) -> Result<()> {
     let (cable, neighbour) = (Cable::new(true)?, Neighbour::default());

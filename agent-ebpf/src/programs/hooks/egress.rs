@@ -11,7 +11,7 @@ use lodestone_ebpf::{AddressEntry, DropReason, FrontendKey, LocalPod, PublicAddr
 use super::action;
 use super::stage::{Stage, answer_ndp, unless_passed, verdict_of};
 use crate::forward::{egress_route, offload};
-use crate::maps::{FRONTENDS, address, get, public, uplink};
+use crate::maps::{FRONTENDS, address, get, is_in_an_aggregate, is_internal, public, uplink};
 use crate::packet::parse::{self, Network};
 use crate::packet::{Frame, Mark, Packet, Skb, Verdict};
 use crate::report::{count, notify};
@@ -40,6 +40,7 @@ fn stages(skb: Skb, packet: &mut Packet, mark: Mark) -> Stage {
     translate_source(skb, packet, source)?;
     check_offload(skb, packet, source)?;
     load_balance(skb, packet)?;
+    drop_unused_address(skb, packet, source)?;
     take_egress_route(skb, packet, source)
 }
 
@@ -161,6 +162,18 @@ fn load_balance(skb: Skb, packet: &mut Packet) -> Stage {
     // The earlier stages may have translated the packet, so it is parsed again.
     parse::addresses(skb, packet.reset(true));
     Break(lb::serve(skb, packet, Some(public)))
+}
+
+/// An aggregate draws packets for addresses that no one has. The node's routes would send them back
+/// to the router, and so round in a loop.
+#[inline(always)]
+fn drop_unused_address(skb: Skb, packet: &Packet, source: Source) -> Stage {
+    let is_in_transit =
+        source.entry.is_none() && skb.came_from() != 0 && uplink(skb.came_from()).is_some();
+    if is_in_transit && is_in_an_aggregate(&packet.tuple.dst) && !is_internal(&packet.tuple.dst) {
+        return Break(Verdict::Drop(DropReason::Unattached));
+    }
+    Continue(())
 }
 
 #[inline(always)]

@@ -65,5 +65,10 @@ pub fn destination(list: u32, ip: &Ip) -> Option<u8> {
 /// Whether `ip` is a pod's, a Service's or a node's.
 #[inline(never)]
 pub fn is_internal(ip: &Ip) -> bool {
-    destination(0, ip).is_some()
+    destination(PrefixKey::INTERNAL, ip).is_some()
+}
+
+#[inline(never)]
+pub fn is_in_an_aggregate(ip: &Ip) -> bool {
+    destination(PrefixKey::AGGREGATES, ip).is_some()
 }

@@ -17,8 +17,8 @@ use lodestone_ebpf::{
 
 pub use self::access::{borrow_mut, copied, copy_out, get, longest_prefix};
 pub use self::lookup::{
-    address, cached_frontend, destination, is_internal, local_pod, may_be_an_address, public,
-    this_node, uplink,
+    address, cached_frontend, destination, is_in_an_aggregate, is_internal, local_pod,
+    may_be_an_address, public, this_node, uplink,
 };
 
 const SIZED: u32 = 1;

@@ -15,7 +15,7 @@ use aya::Ebpf;
 use aya::maps::{Array, MapData};
 use bytemuck::Zeroable;
 use ipnet::IpNet;
-use lodestone_ebpf::{Blocks, Ip, LocalPod, PublicAddress, SnatMode};
+use lodestone_ebpf::{Blocks, Ip, LocalPod, PrefixKey, PublicAddress, SnatMode};
 
 use self::addresses::Addresses;
 use self::namespaces::Namespaces;
@@ -250,6 +250,10 @@ impl Tables {
 
     pub(crate) fn put_internal_networks(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
         self.pods_revision += 1;
-        self.pod_links.put_internal_networks(networks)
+        self.pod_links.put_networks(PrefixKey::INTERNAL, networks)
+    }
+
+    pub(crate) fn put_aggregates(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
+        self.pod_links.put_networks(PrefixKey::AGGREGATES, networks)
     }
 }

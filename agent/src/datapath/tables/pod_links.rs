@@ -14,8 +14,6 @@ use crate::datapath::maps::{Fill, Mirror};
 use crate::desired::Destinations;
 use crate::plan::pods::{Lists, key, network};
 
-const INTERNAL: u32 = 0;
-
 pub struct PodLinks {
     pub links: Mirror<u32, PodLink>,
     destinations: Mirror<PrefixKey, u8>,
@@ -58,14 +56,11 @@ impl PodLinks {
     }
 
     pub fn internal_networks(&self) -> impl Iterator<Item = IpNet> {
-        self.rules(INTERNAL).map(|(network, _)| network)
+        self.rules(PrefixKey::INTERNAL).map(|(network, _)| network)
     }
 
-    pub fn put_internal_networks(&mut self, networks: &BTreeSet<IpNet>) -> Result<()> {
-        self.replace(
-            INTERNAL,
-            &networks.iter().map(|network| (key(INTERNAL, network), 0)).collect(),
-        )
+    pub fn put_networks(&mut self, name: u32, networks: &BTreeSet<IpNet>) -> Result<()> {
+        self.replace(name, &networks.iter().map(|network| (key(name, network), 0)).collect())
     }
 
     fn rules(&self, name: u32) -> impl Iterator<Item = (IpNet, u8)> {

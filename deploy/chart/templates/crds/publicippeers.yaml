@@ -89,6 +89,19 @@ spec:
                 maximum: 4294967294.0
                 minimum: 1.0
                 type: integer
+              localRole:
+                description: >-
+                  The nodes' role in an eBGP session (RFC 9234). It is `Customer` if the router's
+                  is provider. If it is absent, no role is offered.
+                enum:
+                - Provider
+                - RouteServer
+                - RouteServerClient
+                - Customer
+                - Peer
+                - null
+                nullable: true
+                type: string
               multihop:
                 description: If true, an eBGP router may be outside the node's subnets.
                 type: boolean
@@ -189,6 +202,8 @@ spec:
               rule: has(self.peerAddress) || has(self.interface)
             - message: multihop goes with neither bfd nor interface
               rule: "!(has(self.multihop) && self.multihop && (has(self.bfd) || has(self.interface)))"
+            - message: localRole is only for eBGP
+              rule: "!has(self.localRole) || self.localASN != self.peerASN"
           status:
             description: The state of each node's session with the router.
             nullable: true
