@@ -36,10 +36,26 @@ pub struct Peer {
     pub id: u64,
     pub mac: Mac,
     pub own_mac: Mac,
-    /// The link on which this node has it as a neighbour, or 0 if it must be reached by the tunnel.
+    /// The link on which this node has it as a neighbour, or 0 if there is none. It may have the bit
+    /// [`Self::BY_TUNNEL`].
     pub link: u32,
     /// Its ends of the tunnel, IPv4 then IPv6, each unset unless this node has the family too.
     pub addresses: [Ip; 2],
+}
+
+impl Peer {
+    /// Set for a neighbour whose switch would drop a packet with a client's source address.
+    pub const BY_TUNNEL: u32 = 1 << 31;
+
+    #[inline(always)]
+    pub const fn needs_the_tunnel(&self) -> bool {
+        self.link.cast_signed() <= 0
+    }
+
+    #[inline(always)]
+    pub const fn shared_link(&self) -> u32 {
+        self.link & !Self::BY_TUNNEL
+    }
 }
 
 #[repr(C)]
@@ -71,7 +87,7 @@ pub struct ThisNode {
     pub has_gateway_beside_programs: u16,
 }
 
-/// The UDP tunnel between nodes that share no segment. Liveness probes use its port too.
+/// The UDP tunnel between nodes that cannot steer to each other by MAC. Liveness probes use its port too.
 pub mod tunnel {
     use crate::Mac;
 

@@ -43,6 +43,10 @@ impl Probe {
     pub const QUESTION: u64 = u64::from_le_bytes(*b"LODEv1 ?");
     pub const ANSWER: u64 = u64::from_le_bytes(*b"LODEv1 !");
 
+    /// The nonce of a probe that tests which sources a switch carries. The programs pass its answer
+    /// to the agent as a [`Notification`](crate::Notification), as it may be to no address of ours.
+    pub const SOURCE_TEST: u64 = u64::from_le_bytes(*b"LODEv1 @");
+
     #[inline(always)]
     pub fn signed(key: &ProbeKey, kind: u64, node: u64, nonce: u64) -> Self {
         Self { kind, node, nonce, signature: key.sign(&[kind, node, nonce]) }

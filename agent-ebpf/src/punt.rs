@@ -39,4 +39,6 @@ impl Notification {
     pub const UNKNOWN_ROUTER: u16 = 2;
     /// A packet that came in on `link` could not be translated to its pod's identity.
     pub const UNTRANSLATED: u16 = 3;
+    /// The answer to a [source test](crate::Probe::SOURCE_TEST) has come to `address`, on `link`.
+    pub const SOURCE_TEST: u16 = 4;
 }

@@ -14,7 +14,7 @@
 //! | `commands` | The subcommands. `commands::run` starts every part, and is the event loop |
 //! | `agent` | One turn of that loop: take in an event, reconcile, and report to the controller |
 //! | `pods`, `slow_path`, `offload` | Admitting new pods; punted packets; flow offload |
-//! | `conflicts` | Finding other hosts that have our addresses |
+//! | `conflicts`, `source_filter` | Testing the network: for other hosts with our addresses, and for switches that filter |
 //! | `status` | Faults, metrics and health endpoints |
 //! | `controller`, `liveness`, `routing`, `attract` | Talking to the controller, nodes, routers and the segment |
 //! | `programmer` | Applies plans to the maps, for what has changed |
@@ -39,6 +39,7 @@ mod pods;
 pub mod programmer;
 pub mod routing;
 mod slow_path;
+mod source_filter;
 mod status;
 mod util;
 

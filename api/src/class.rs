@@ -161,6 +161,10 @@ pub struct L2 {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2), inner(length(max = 64)))]
     pub gateways: Vec<String>,
+    /// If true, nodes on the class's segment pass packets to each other through the tunnel, for
+    /// every class. They do so anyway when they find that the switch filters by source address.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tunnel: bool,
 }
 
 /// How full the class is, and whether it works.

@@ -78,6 +78,10 @@ pub struct NodeLink {
     /// For an interface with no default route, the MAC address that outside traffic comes from.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub router_mac: String,
+    /// If true, the interface's switch port drops packets whose source address is not the node's.
+    /// The node then passes packets on through the tunnel.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub filters_sources: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, Clone, Copy, Debug, PartialEq, Eq)]

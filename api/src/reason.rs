@@ -555,6 +555,11 @@ pub enum Reason {
     /// Correct `localASN`, or the router's neighbour.
     #[strum(props(on = "session"))]
     WrongLocalASN,
+    /// The two sides' BGP roles do not go together, or the router requires one and gets none.
+    ///
+    /// Set `localRole` to the opposite of the router's role.
+    #[strum(props(on = "session"))]
+    RoleMismatch,
     /// The router takes no address family that the node has a next hop for.
     ///
     /// Enable IPv4 or IPv6 unicast at the router, and extended next hops if the link has no IPv4

@@ -26,6 +26,7 @@ use crate::liveness::{self, View};
 use crate::pods::{self, Pods};
 use crate::programmer::{LocalState, Programmer};
 use crate::routing::Routing;
+use crate::source_filter::SourceFilters;
 use crate::status::Status;
 use crate::status::faults::{Fault, Faults, Subject};
 
@@ -40,6 +41,7 @@ pub struct Agent {
     pub programmer: Programmer,
     pub announcer: Announcer,
     pub conflicts: ConflictDetector,
+    pub source_filters: SourceFilters,
     pub routing: Routing,
     pub status: Arc<Status>,
     pub facts: watch::Sender<Facts>,
@@ -92,6 +94,10 @@ impl Agent {
     pub fn on_notification(&mut self, notification: &Notification) -> bool {
         if notification.kind == Notification::UNKNOWN_ROUTER {
             return self.uplinks.learn_router(&self.observed.host, notification);
+        }
+        if notification.kind == Notification::SOURCE_TEST {
+            self.source_filters.on_answer(notification.link, notification.address);
+            return false;
         }
         if notification.kind == Notification::UNTRANSLATED {
             return self.on_untranslated(notification);
@@ -155,6 +161,13 @@ impl Agent {
         }
     }
 
+    /// Returns whether the agent must reconcile.
+    pub fn test_source_filters(&mut self) -> bool {
+        let hooked = self.uplinks.hooked(&self.observed.host);
+        self.source_filters.advance(&self.node, self.programmer.desired(), &hooked, Instant::now());
+        self.source_filters.filtered() != self.uplinks.filtered
+    }
+
     pub fn reconcile(&mut self) -> Result<()> {
         let links_changed = std::mem::take(&mut self.observed.links_changed);
         let Observed { host, view, .. } = &self.observed;
@@ -164,6 +177,7 @@ impl Agent {
         if links_changed {
             self.hooks.forget_all_but(host)?;
         }
+        self.uplinks.filtered = self.source_filters.filtered();
         let hooked = self.uplinks.hooked(host);
         let sandboxes = self.pods.prepare(host, &self.hooks, &mut self.programmer)?;
 
@@ -183,6 +197,7 @@ impl Agent {
             routes: host.routes.clone(),
             plain_links: host.links.values().filter(|l| !l.is_overlay).map(|l| l.index).collect(),
             sandboxes: sandboxes.clone(),
+            bgp_routers: self.routing.routers(&hooked),
             incarnations: view.incarnations.clone(),
             isolated: view.isolated,
         };
@@ -222,6 +237,7 @@ impl Agent {
                 &self.liveness,
                 liveness::ProbeConfig::new(&self.node, desired, &hooked, public),
             );
+            self.source_filters.test_soon(now);
             let next_hops = TunnelNextHops::new(&self.node, desired, &hooked);
             if next_hops != self.observed.next_hops {
                 next_hops.refresh();

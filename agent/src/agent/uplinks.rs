@@ -31,6 +31,8 @@ struct HookRequest {
 pub struct Uplinks {
     choice: HookChoice,
     pub needs_tc: bool,
+    /// The links whose switch ports filter by source address.
+    pub filtered: BTreeSet<u32>,
     has_seen_calico: bool,
     /// The links that are to be hooked again.
     retries: BTreeSet<u32>,
@@ -45,6 +47,7 @@ impl Uplinks {
             selected: hooks.pinned_uplinks()?,
             choice,
             needs_tc,
+            filtered: BTreeSet::new(),
             has_seen_calico: false,
             retries: BTreeSet::new(),
             routers: BTreeMap::new(),
@@ -145,6 +148,7 @@ impl Uplinks {
                     index,
                     HostLink {
                         router: self.routers.get(&index).copied(),
+                        filters_sources: self.filtered.contains(&index),
                         ..host.links[&index].clone()
                     },
                 )
@@ -177,6 +181,7 @@ impl Uplinks {
                 gateways: link.gateways.iter().map(ToString::to_string).collect(),
                 hook: hook.into(),
                 hook_reason,
+                filters_sources: self.filtered.contains(&link.index),
                 router_mac: self.routers.get(&link.index).map(Mac::to_string).unwrap_or_default(),
             }
         });

@@ -22,6 +22,7 @@ use crate::offload::FlowOffload;
 use crate::pods::{self, Pods};
 use crate::programmer::Programmer;
 use crate::routing::{BfdOffload, Routing};
+use crate::source_filter::SourceFilters;
 use crate::status::{Status, http};
 use crate::{liveness, slow_path};
 
@@ -101,6 +102,7 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
     let programmer = Programmer::new(options.node_name.clone(), tables);
     let mut agent = Agent {
         uplinks: Uplinks::new(&hooks, options.hook, programmer.needs_tc())?,
+        source_filters: SourceFilters::new(programmer.tunnelled_links())?,
         hooks,
         pods: Pods::start(&options.pods, pin_dir, client.classifier(), pod_sender)?,
         programmer,
@@ -152,6 +154,11 @@ pub async fn run(options: RunOptions, pin_dir: &Path) -> Result<()> {
             Some(notification) = notifications.recv() => if !agent.on_notification(&notification) {
                 continue;
             },
+            () = tokio::time::sleep_until(agent.source_filters.due().into()) => {
+                if !agent.test_source_filters() {
+                    continue;
+                }
+            }
             () = std::future::ready(()), if !is_idle && !may_overtake => {}
             Some(event) = pod_events.recv() => agent.on_pod_event(event),
             _ = check.tick() => {

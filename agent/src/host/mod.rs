@@ -40,6 +40,8 @@ pub struct HostLink {
     pub side_gateways: BTreeSet<IpAddr>,
     /// For a link with no default route, the MAC that outside traffic has been seen to come from.
     pub router: Option<Mac>,
+    /// Whether its switch port has been seen to drop packets with a foreign source address.
+    pub filters_sources: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,6 +1,7 @@
 //! The state that every plan is computed from.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use lodestone_ebpf::{Mac, NodeSlot};
 use lodestone_failover::liveness;
@@ -25,6 +26,18 @@ pub type Sandboxes = BTreeMap<u32, Sandbox>;
 /// The incarnations that this node knows; see [`lodestone_failover::succession`].
 pub type Incarnations = liveness::Incarnations<NodeId>;
 
+/// A BGP peer that is this node's neighbour.
+#[derive(Clone, PartialEq)]
+pub struct BgpRouter {
+    pub link: u32,
+    pub address: IpAddr,
+    /// Its MAC, if the kernel knows it.
+    pub mac: Option<Mac>,
+}
+
+/// The BGP peers that are neighbours, by name.
+pub type BgpRouters = BTreeMap<String, BgpRouter>;
+
 pub struct PlanInputs<'a> {
     pub node: &'a str,
     pub desired: &'a Desired,
@@ -36,6 +49,7 @@ pub struct PlanInputs<'a> {
     pub slots: &'a BTreeMap<NodeId, NodeSlot>,
     /// The router's MAC on each link's segment, as learned by any node.
     pub routers: &'a BTreeMap<u32, Mac>,
+    pub bgp_routers: &'a BgpRouters,
 }
 
 impl PlanInputs<'_> {

@@ -13,6 +13,6 @@ pub mod ports;
 mod problem;
 pub mod slots;
 
-pub use self::inputs::{Incarnations, PlanInputs, Sandbox, Sandboxes};
+pub use self::inputs::{BgpRouter, BgpRouters, Incarnations, PlanInputs, Sandbox, Sandboxes};
 pub use self::node_id::{NodeId, digest};
 pub use self::problem::AddressProblem;

@@ -31,7 +31,7 @@ use crate::desired::{Changes, Desired, DesiredAddress};
 use crate::host::{self, Host, Routes};
 use crate::plan::NodeId;
 use crate::plan::egress_route::PublicSegment;
-use crate::plan::{Incarnations, Sandboxes, links};
+use crate::plan::{BgpRouters, Incarnations, Sandboxes, links};
 
 /// The state that comes from the node itself, and not from the controller.
 #[derive(Clone, Default, PartialEq)]
@@ -49,6 +49,7 @@ pub struct LocalState {
     /// overlay.
     pub plain_links: BTreeSet<u32>,
     pub sandboxes: Sandboxes,
+    pub bgp_routers: BgpRouters,
     pub incarnations: Incarnations,
     pub isolated: bool,
 }
@@ -90,6 +91,7 @@ macro_rules! plan_inputs {
             incarnations: &$self.local.incarnations,
             slots: &$self.slots,
             routers: &$self.routers,
+            bgp_routers: &$self.local.bgp_routers,
         }
     };
 }
@@ -139,6 +141,10 @@ impl Programmer {
     /// Whether some packets need our TC program on the uplinks, even behind XDP.
     pub(crate) fn needs_tc(&self) -> bool {
         self.has_fast_path() || self.tables.peers.this_node().has_gateway_beside_programs != 0
+    }
+
+    pub(crate) fn tunnelled_links(&self) -> BTreeSet<u32> {
+        self.tables.peers.tunnelled_links()
     }
 
     pub(crate) fn fill(&self) -> Vec<Fill> {
@@ -276,7 +282,9 @@ impl Programmer {
 
     fn queue_affected(&mut self, before: &LocalState, changed_nodes: &BTreeSet<String>) {
         let addresses = self.desired.addresses.iter();
-        if before.hooked.links != self.local.hooked.links {
+        if before.hooked.links != self.local.hooked.links
+            || before.bgp_routers != self.local.bgp_routers
+        {
             self.pending.addresses.extend(addresses.map(|(ip, _)| ip));
         } else if !changed_nodes.is_empty() {
             let is_affected = |address: &DesiredAddress| {

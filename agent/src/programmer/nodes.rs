@@ -61,6 +61,10 @@ impl Programmer {
         let (mut macs, mut ips) = (BTreeMap::from([(tunnel::mac(), 1)]), BTreeMap::new());
         let (mut routers, mut tunnels) = (BTreeMap::new(), false);
         let public = self.segments.iter().map(|segment| segment.link).collect();
+        let needs_the_tunnel = |link| {
+            hooked.links.get(&link).is_some_and(|link| link.filters_sources)
+                || self.segments.iter().any(|one| one.link == link && one.forces_the_tunnel)
+        };
         self.slots.clear();
         for (name, node) in &self.desired.nodes {
             let id = NodeId::of(name);
@@ -69,9 +73,13 @@ impl Programmer {
                 continue;
             }
             let addresses = links::tunnel_addresses(own, &node.addresses);
-            let peer = Peer { addresses, ..links::best_path_to(hooked, id, &node.host, &public) };
+            let mut peer =
+                Peer { addresses, ..links::best_path_to(hooked, id, &node.host, &public) };
+            if needs_the_tunnel(peer.link) && addresses.iter().any(|ip| !ip.is_unset()) {
+                peer.link |= Peer::BY_TUNNEL;
+            }
             self.slots.insert(id, self.tables.peers.put(peer)?);
-            tunnels |= peer.link == 0;
+            tunnels |= peer.needs_the_tunnel();
             ips.extend(addresses.into_iter().filter(|ip| !ip.is_unset()).map(|ip| (ip, 1)));
             let reported = node.host.links.values().map(|link| link.mac);
             macs.extend(reported.chain((peer.link != 0).then_some(peer.mac)).map(|mac| (mac, 1)));

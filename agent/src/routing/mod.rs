@@ -36,10 +36,12 @@ use tokio::sync::{Notify, watch};
 pub use self::bfd_offload::BfdOffload;
 use self::desired_routes::DesiredRoutes;
 pub use self::metrics::SessionMetrics;
+use self::peer::PeerConfig;
 use self::peer_state::PeerState;
 use self::plan::{PeerPlan, PlanOrError};
 use self::speaker::Speaker;
 use crate::host::{Host, HostLink};
+use crate::plan::{BgpRouter, BgpRouters};
 
 /// How long after the first snapshot an earlier agent's BFD sessions are kept for a peer to resume.
 const ADOPTION_TIME: Duration = Duration::from_secs(30);
@@ -103,6 +105,17 @@ impl Routing {
     /// Whether a router will send traffic to this link.
     pub fn needs(&self, link: &HostLink) -> bool {
         self.desired.peers().values().any(|peer| peer.is_on(link))
+    }
+
+    /// The routers with a known address that are neighbours on a link with the datapath.
+    pub fn routers(&self, hooked: &Host) -> BgpRouters {
+        let router = |(name, peer): (&String, &PeerConfig)| {
+            let (link, address) =
+                (hooked.usable_links().find(|link| peer.is_on(link))?.index, peer.address?);
+            let mac = hooked.neighbours.get(&(link, address)).copied();
+            Some((name.clone(), BgpRouter { link, address, mac }))
+        };
+        self.desired.peers().iter().filter_map(router).collect()
     }
 
     /// Starts, updates and stops the peers' tasks. Call it only when every accepted update is in

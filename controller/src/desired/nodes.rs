@@ -46,12 +46,21 @@ fn for_agents(cache: &Cache, name: &str) -> Option<proto::Node> {
 }
 
 fn to_proto(
-    NodeLink { name, mac, addresses, gateways, hook, hook_reason, router_mac }: NodeLink,
+    NodeLink { name, mac, addresses, gateways, hook, hook_reason, router_mac, filters_sources }: NodeLink,
 ) -> proto::Link {
     let hook = match hook {
         None => proto::Hook::None,
         Some(Hook::Xdp) => proto::Hook::Xdp,
         Some(Hook::Tc) => proto::Hook::Tc,
     };
-    proto::Link { name, mac, addresses, gateways, hook: hook.into(), hook_reason, router_mac }
+    proto::Link {
+        name,
+        mac,
+        addresses,
+        gateways,
+        hook: hook.into(),
+        hook_reason,
+        router_mac,
+        filters_sources,
+    }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::object::{Key, Kind};
 
 /// The pause for each planned table entry. It is about twenty times the work that the entry causes.
-const PAUSE_PER_ENTRY: Duration = Duration::from_micros(20);
+const PAUSE_PER_ENTRY: Duration = Duration::from_micros(40);
 /// A port counts as this many entries, because every node must fill its hash buckets.
 const ENTRIES_PER_PORT: usize = 8;
 /// Pauses add up, and take effect only beyond this much, so most changes never wait.

@@ -53,6 +53,15 @@ pub fn link_from_proto(link: proto::Link) -> NodeLink {
         proto::Hook::Xdp => Some(Hook::Xdp),
         proto::Hook::Tc => Some(Hook::Tc),
     };
-    let proto::Link { name, mac, addresses, gateways, hook_reason, router_mac, .. } = link;
-    NodeLink { name, mac, addresses, gateways, hook, hook_reason, router_mac }
+    let proto::Link {
+        name,
+        mac,
+        addresses,
+        gateways,
+        hook_reason,
+        router_mac,
+        filters_sources,
+        ..
+    } = link;
+    NodeLink { name, mac, addresses, gateways, hook, hook_reason, router_mac, filters_sources }
 }

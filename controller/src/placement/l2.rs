@@ -27,15 +27,16 @@ pub fn plan(
     let old = old_plan.and_then(|plan| plan.serving.as_ref());
     let old_l2 = old_plan.and_then(|plan| plan.address.l2.as_ref());
     let class = &public_ip.spec.class_name;
-    let named =
+    let parameters =
         cache.inventory.classes.get(class).and_then(|class| class.spec.parameters.l2.as_ref());
-    let named = named.map_or(&[][..], |l2| &l2.interfaces);
+    let named = parameters.map_or(&[][..], |l2| &l2.interfaces);
     let mut gateways = cache.inventory.pools.get(class).into_iter().flat_map(|pool| &pool.gateways);
     let gateway = gateways.find(|gateway| gateway.is_ipv4() == ip.is_ipv4());
     let recorded = Elected::recorded(public_ip);
     let l2 = proto::L2 {
         interfaces: interfaces(context, named, old_l2),
         gateway: gateway.map(IpAddr::to_string).unwrap_or_default(),
+        tunnel: parameters.is_some_and(|l2| l2.tunnel),
         ..recorded.as_ref().map(Elected::for_agents).unwrap_or_default()
     };
     let same_links = old_l2.is_some_and(|old| old.interfaces == l2.interfaces);

@@ -33,6 +33,7 @@ mod plugin;
 mod pod_network;
 mod restore;
 mod service_api;
+mod source_filter;
 mod split;
 mod steps;
 mod story;

@@ -2,7 +2,8 @@
 //! default route is on the management link, whose router drops public sources, `rp_filter` is
 //! strict, and node3 is off the public segment.
 
-use lodestone_tests::manifest::{TCP_ECHO, UDP_ECHO};
+use lodestone_api::PublicIPPeer;
+use lodestone_tests::manifest::{Manifest, TCP_ECHO, UDP_ECHO, load_balancer, toolbox};
 use lodestone_tests::{
     Class, Family, Host, Netns, Probe, Scenario, TemporaryChange, Workloads, eventually,
     until_held, until_lost,
@@ -11,6 +12,7 @@ use serde_json::json;
 use xtask::lab::Subnet;
 
 use crate::failover::is_ready;
+use crate::steps;
 
 const ON_THE_SEGMENT: [Host; 2] = [Host::Node(1), Host::Node(2)];
 
@@ -83,6 +85,29 @@ async fn losing_the_public_link_moves_an_address_and_losing_the_management_link_
     drop(unplugged);
     until_lost(0, &ON_THE_SEGMENT).await;
     until_held(&workloads.addresses(), &ON_THE_SEGMENT, &[second]).await;
+}
+
+#[tokio::test]
+async fn replies_leave_by_the_link_of_the_bgp_router() {
+    let scenario = Scenario::shared().await;
+    let class = Class::routed(&scenario, &ON_THE_SEGMENT).await;
+    let router = Subnet::Public.address(Host::Router, Family::V4);
+    let spec = json!({"localASN": 64512, "peerASN": 64500, "peerAddress": router});
+    let peer = scenario.unique("router");
+    scenario.create(Manifest::<PublicIPPeer>::new(&peer).spec(spec)).await;
+    scenario.create(class.claim("web")).await;
+    scenario.create(toolbox("web").on(ON_THE_SEGMENT[1])).await;
+    scenario.create(load_balancer("web").claiming("web")).await;
+    let pod = scenario.until_running("web").await.remove(0);
+
+    // This fabric's router does not speak BGP, so it is given the routes that it would learn.
+    for (address, family) in scenario.until_bound("web").await.into_iter().zip(Family::BOTH) {
+        let route = format!("{address} via {}", Subnet::Public.address(ON_THE_SEGMENT[0], family));
+        let _route = Netns::from(Host::Router)
+            .change(&format!("route add {route}"), &format!("route del {route}"));
+        steps::until_served(address, &pod.name).await;
+    }
+    scenario.delete::<PublicIPPeer>(&peer).await;
 }
 
 /// Restores the nodes' public addresses on drop.

@@ -1,4 +1,4 @@
-//! The tunnel between nodes that share no segment: IP, UDP and a cookie around the packet.
+//! The tunnel between nodes that cannot steer by MAC: IP, UDP and a cookie around the packet.
 
 use lodestone_ebpf::{DropReason, Ip, Peer, Port, Protocol, ThisNode, mix, tunnel};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
@@ -30,9 +30,10 @@ verified_once! {
         let mut hop = NextHop::default();
         match hop.find_cached(frame, [src, dst], port, parse::size_on_the_wire(frame, packet) + overhead) {
             Route::Found => {}
-            // A relay may be a neighbour that the kernel has had no reason to resolve.
+            // The kernel may have had no reason to resolve a neighbour.
             Route::Unresolved if peer.link != 0 => {
-                (hop.link, hop.macs) = (peer.link, Macs { dst: peer.mac, src: peer.own_mac });
+                hop.link = peer.shared_link();
+                hop.macs = Macs { dst: peer.mac, src: peer.own_mac };
             }
             Route::TooBig => {
                 packet.mtu = hop.mtu.saturating_sub(overhead as u16);

@@ -15,6 +15,7 @@ pub fn in_xdp(ctx: &XdpContext, packet: &Packet, verdict: Verdict) -> u32 {
     match verdict {
         // `XdpFrame::reaches` allows no other link than the program's own.
         Verdict::Send | Verdict::Reflect => xdp_action::XDP_TX,
+        Verdict::Consume => xdp_action::XDP_DROP,
         Verdict::Drop(reason) if !punt_or_count(ctx, XdpFrame::new(ctx), packet, reason) => {
             xdp_action::XDP_DROP
         }
@@ -27,6 +28,7 @@ pub fn on_uplink(ctx: &TcContext, packet: &Packet, verdict: Verdict) -> i32 {
     let (skb, on_egress) = (Skb::new(ctx), packet.from_inside);
     let link = match verdict {
         Verdict::Pass => return TC_ACT_UNSPEC,
+        Verdict::Consume => return TC_ACT_SHOT,
         Verdict::Send if on_egress && packet.target_link == skb.link() => return TC_ACT_UNSPEC,
         Verdict::Send | Verdict::SendByGateway => packet.target_link,
         Verdict::Reflect if !on_egress => skb.link(),

@@ -6,6 +6,7 @@ use aya_ebpf::bindings::{TC_ACT_OK, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use lodestone_ebpf::{AddressEntry, DropReason, LocalPod, Protocol, Uplink};
+use network_types::udp::UdpHdr;
 
 use super::action;
 use super::stage::{Stage, answer_ndp, unless_passed, verdict_of};
@@ -100,6 +101,8 @@ fn decapsulate<F: Frame>(frame: F, packet: &mut Packet) -> Stage {
     if !tunnel::has_our_port(frame, packet) || public(&packet.tuple.dst).is_some() {
         return Continue(());
     }
+    let payload = packet.transport + UdpHdr::LEN as u32;
+    unless_passed(probe::take_source_test(frame, payload, &packet.tuple.dst))?;
     match tunnel::decapsulate(frame, packet) {
         Received::NotOurs => Break(Verdict::Pass),
         Received::NoCookie => Break(probe::answer_by_udp(frame.cold(), packet)),

@@ -35,7 +35,7 @@ pub fn send<F: Frame>(frame: F, packet: &mut Packet) -> Verdict {
     let Some(peer) = PEERS.get(packet.target_node.0.into()) else {
         return Verdict::Drop(DropReason::NodeUnreachable);
     };
-    let verdict = if peer.link == 0 {
+    let verdict = if peer.needs_the_tunnel() {
         tunnel::encapsulate(frame, packet, peer, packet.steered_ttl)
     } else if frame.reaches(peer.link) {
         packet.target_link = peer.link;

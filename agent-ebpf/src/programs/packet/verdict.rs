@@ -16,6 +16,8 @@ pub enum Verdict {
     Enter,
     /// Send it back the way it came: to the wire from ingress, or into the node from egress.
     Reflect,
+    /// It was a message for the programs, and ends here.
+    Consume,
     Drop(DropReason),
 }
 

@@ -29,6 +29,14 @@ pub fn port_pressure(address: &Ip) {
     send(&Notification { address: *address, kind, ..Notification::zeroed() });
 }
 
+#[inline(never)]
+pub fn source_test(link: u32, address: &Ip) {
+    if RateLimit::SOURCE_TEST.allows() {
+        let kind = Notification::SOURCE_TEST;
+        send(&Notification { address: *address, link, kind, ..Notification::zeroed() });
+    }
+}
+
 /// Drops a packet that cannot be translated to its identity, and says which link it came in on.
 #[inline(always)]
 pub fn drop_untranslated(link: u32, reason: DropReason) -> Verdict {

@@ -17,6 +17,7 @@ impl RateLimit {
     /// For packets that enter the daisy chain a second time.
     pub const CHAIN_RESTART: Self = Self { index: DropReason::SLOTS - 2, per_tick: 1000 };
     pub const UNTRANSLATED: Self = Self { index: DropReason::SLOTS - 3, per_tick: 100 };
+    pub const SOURCE_TEST: Self = Self { index: DropReason::SLOTS - 4, per_tick: 1000 };
 
     #[inline(always)]
     pub fn of_punts(reason: DropReason) -> Self {

@@ -2,21 +2,34 @@
 
 use core::mem::offset_of;
 
-use lodestone_ebpf::{Port, Probe};
+use lodestone_ebpf::{Ip, Port, Probe};
 use network_types::udp::UdpHdr;
 
 use crate::maps::this_node;
 use crate::packet::checksum::{Delta, Field};
 use crate::packet::{Frame, IP_HEADER, Macs, Packet, Verdict, rewrite};
+use crate::report::notify;
+
+static NO_ADDRESS: Ip = Ip([0; 2]);
 
 /// For a probe in an Ethernet frame. Gossip, and answers to this node's probes, pass on to the agent.
 #[inline(always)]
 pub fn answer<F: Frame>(frame: F) -> Verdict {
     if !write_probe_answer(frame, &mut Delta::default(), IP_HEADER) {
-        return Verdict::Pass;
+        return take_source_test(frame, IP_HEADER, &NO_ADDRESS);
     }
     Verdict::Reflect
         .if_written(frame.load(0).and_then(|Macs { dst, src }| rewrite::macs(frame, dst, src)))
+}
+
+/// Takes the answer to this node's own test of its switch, if that is what the frame has at `at`.
+#[inline(always)]
+pub fn take_source_test<F: Frame>(frame: F, at: u32, to: &Ip) -> Verdict {
+    let Some([Probe::ANSWER, _, Probe::SOURCE_TEST]) = frame.load::<[u64; 3]>(at) else {
+        return Verdict::Pass;
+    };
+    notify::source_test(frame.link(), to);
+    Verdict::Consume
 }
 
 /// For a probe on the tunnel's port. Anything else goes to the agent, which takes only what is signed.

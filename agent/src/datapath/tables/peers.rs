@@ -1,6 +1,6 @@
 //! The maps that say how to reach other nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -68,6 +68,12 @@ impl Peers {
 
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
         self.written.keys().copied()
+    }
+
+    /// The links whose neighbours are reached through the tunnel.
+    pub fn tunnelled_links(&self) -> BTreeSet<u32> {
+        let peers = self.written.values().filter(|peer| peer.link & Peer::BY_TUNNEL != 0);
+        peers.map(Peer::shared_link).collect()
     }
 
     pub fn put(&mut self, peer: Peer) -> Result<NodeSlot> {

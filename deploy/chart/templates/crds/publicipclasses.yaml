@@ -305,6 +305,12 @@ spec:
                           type: string
                         maxItems: 16
                         type: array
+                      tunnel:
+                        description: >-
+                          If true, nodes on the class's segment pass packets to each other through the
+                          tunnel, for every class. They do so anyway when they find that the switch filters
+                          by source address.
+                        type: boolean
                     type: object
                   nodeSelector:
                     description: Selects the nodes that may announce the addresses. If it is absent, all may.

@@ -66,6 +66,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    filtersSources:
+                      description: >-
+                        If true, the interface's switch port drops packets whose source address is not
+                        the node's. The node then passes packets on through the tunnel.
+                      type: boolean
                     gateways:
                       description: The next hops of the interface's default routes.
                       items:
