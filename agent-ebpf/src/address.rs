@@ -103,7 +103,9 @@ pub struct LocalPod {
     pub routed_on: u32,
     /// Identifies the node's port blocks. It changes when they are replaced, and not when they grow.
     pub grant: u32,
-    pub padding: [u32; 7],
+    /// Non-zero if its identity has a list of destinations.
+    pub has_destinations: u32,
+    pub padding: [u32; 6],
     /// The address of the pod's identity.
     pub leaves_as: Ip,
 }

@@ -11,14 +11,11 @@ use tokio::sync::oneshot;
 use crate::host::HostLink;
 use crate::host::prober::{Answers, Prober, Target};
 
-/// RFC 5227's three probes take several seconds, for a host that has only just been plugged in. A
-/// node's link is up already, and the watch finds a host that is slower than this.
 const REPEATS: usize = 3;
-const BETWEEN_REPEATS: Duration = Duration::from_millis(20);
-const LAST_ANSWER_WITHIN: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub struct Batch {
+    pause: Duration,
     /// Each target, with its link's MAC and how often to ask.
     probes: BTreeMap<Target, (Mac, usize)>,
     /// The node's own addresses among them. Whoever answers for one of those is a proxy that
@@ -27,6 +24,11 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// `pause` is the time between an address's probes, and after the last.
+    pub fn new(pause: Duration) -> Self {
+        Self { pause, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.probes.is_empty()
     }
@@ -53,17 +55,18 @@ impl Batch {
 
     fn run(&self, prober: &mut Prober) -> io::Result<Answers> {
         for round in 0..REPEATS {
-            let end = Instant::now() + BETWEEN_REPEATS;
+            let end = Instant::now() + self.pause;
             for (target, (mac, _)) in self.probes.iter().filter(|(_, (_, times))| round < *times) {
                 prober.ask(*target, *mac)?;
             }
             prober.listen_until(end);
         }
-        prober.listen_until(Instant::now() + LAST_ANSWER_WITHIN);
+        prober.listen_until(Instant::now() + self.pause);
         Ok(std::mem::take(&mut prober.answers))
     }
 
-    /// Each address that was probed, with the MAC of another host that has it.
+    /// Each address that another host has, with that host's MAC, and each that has been silent for
+    /// repeated probes.
     pub fn rivals(
         &self,
         answers: &Answers,
@@ -71,10 +74,11 @@ impl Batch {
     ) -> impl Iterator<Item = (IpAddr, Option<Mac>)> {
         let proxies = self.controls.iter().filter_map(|control| answers.get(control));
         let proxies = BTreeSet::from_iter(proxies.flatten());
-        answers.iter().filter(|(target, _)| !self.controls.contains(target)).map(
-            move |((_, ip), macs)| {
+        answers.iter().filter(|(target, _)| !self.controls.contains(target)).filter_map(
+            move |(target, macs)| {
                 let is_a_rival = |mac: &&Mac| !proxies.contains(mac) && !is_a_node(**mac);
-                (*ip, macs.iter().find(is_a_rival).copied())
+                let rival = macs.iter().find(is_a_rival).copied();
+                (rival.is_some() || self.probes[target].1 == REPEATS).then_some((target.1, rival))
             },
         )
     }

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::{Duration, Instant};
 
+use futures::future::select_all;
 use lodestone_ebpf::{Ip, Mac};
 use tokio::sync::oneshot;
 
@@ -22,6 +23,11 @@ use crate::host::prober::Answers;
 const BATCH_SIZE: usize = 128;
 /// One batch of the watched addresses is probed this often, which bounds the broadcasts of a node.
 const WATCH_EVERY: Duration = Duration::from_secs(10);
+/// The time between a check's probes, and after the last. RFC 5227 waits for seconds, as it is for a
+/// host that has only just been plugged in. A node's link is up already, and the watch finds a
+/// host that answers later than this.
+const PAUSE: Duration = Duration::from_millis(20);
+const BRIEF_PAUSE: Duration = Duration::from_millis(4);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -29,7 +35,7 @@ pub struct ConflictDetector {
     /// The checks that have yet to end, each with the revision that asked for it.
     pending: BTreeMap<Ip, u64>,
     rivals: BTreeMap<Ip, Mac>,
-    running: Option<Running>,
+    running: Vec<Running>,
     /// The last address that was watched, and when.
     watched: Option<(Ip, Instant)>,
     failed_at: Option<Instant>,
@@ -75,15 +81,28 @@ impl ConflictDetector {
             self.pending.extend(inputs.desired.checks.get(&ip).map(|check| (ip, check.revision)));
         }
         self.rivals.retain(|ip, _| inputs.link_for(ip).is_some());
-        if self.running.is_some() || self.failed_at.is_some_and(|then| now < then + RETRY_AFTER) {
+        if self.failed_at.is_some_and(|then| now < then + RETRY_AFTER) {
             return;
         }
-        let mut oldest = Vec::from_iter(self.pending.iter().map(|(ip, revision)| (*ip, *revision)));
-        oldest.sort_by_key(|(_, revision)| *revision);
-        oldest.retain(|(ip, _)| inputs.link_for(ip).is_some());
-        let checks = BTreeMap::from_iter(oldest.into_iter().take(BATCH_SIZE));
-        let mut batch = Batch::default();
-        for ip in checks.keys().copied().chain(self.take_watched(inputs, now)) {
+        // The watch has a batch of its own, so that no check waits for it.
+        if self.running.iter().all(|running| running.checks.is_empty()) {
+            let pending = self.pending.iter().filter(|(ip, _)| inputs.link_for(ip).is_some());
+            let mut oldest = Vec::from_iter(pending.map(|(ip, revision)| (*ip, *revision)));
+            oldest.sort_by_key(|(_, revision)| *revision);
+            let checks = BTreeMap::from_iter(oldest.into_iter().take(BATCH_SIZE));
+            self.start(checks.keys().copied().collect(), checks, inputs);
+        }
+        let watched = self.take_watched(inputs, now);
+        self.start(watched, BTreeMap::new(), inputs);
+    }
+
+    fn start(&mut self, addresses: Vec<Ip>, checks: BTreeMap<Ip, u64>, inputs: &Inputs) {
+        // A workload waits for the check of an address that was checked when it was handed out.
+        let is_awaited =
+            |ip| inputs.desired.addresses.contains_key(ip) && !self.rivals.contains_key(ip);
+        let is_brief = !checks.is_empty() && checks.keys().all(is_awaited);
+        let mut batch = Batch::new(if is_brief { BRIEF_PAUSE } else { PAUSE });
+        for ip in addresses {
             // One lost frame must neither pass a check nor clear a rival.
             let is_repeated = checks.contains_key(&ip) || self.rivals.contains_key(&ip);
             if let Some(link) = inputs.link_for(&ip).and_then(|link| inputs.host.links.get(&link)) {
@@ -91,7 +110,7 @@ impl ConflictDetector {
             }
         }
         if !batch.is_empty() {
-            self.running = Some(Running { answers: batch.start(), batch, checks });
+            self.running.push(Running { answers: batch.start(), batch, checks });
         }
     }
 
@@ -109,12 +128,15 @@ impl ConflictDetector {
         next
     }
 
-    /// Waits for the running batch to end, and records what it has found. It is safe to cancel.
+    /// Waits for a running batch to end, and records what it has found. It is safe to cancel.
     pub async fn finish_batch(&mut self, desired: &Desired) {
-        let Some(running) = &mut self.running else { return std::future::pending().await };
-        let answers = (&mut running.answers).await.map_err(io::Error::other).flatten();
-        let Some(Running { batch, checks, .. }) = self.running.take() else { return };
-        let answers = match answers {
+        if self.running.is_empty() {
+            return std::future::pending().await;
+        }
+        let (answers, index, _) =
+            select_all(self.running.iter_mut().map(|one| &mut one.answers)).await;
+        let Running { batch, checks, .. } = self.running.swap_remove(index);
+        let answers = match answers.map_err(io::Error::other).flatten() {
             Ok(answers) => answers,
             Err(error) => {
                 tracing::warn!("cannot probe for other hosts that have our addresses: {error}");

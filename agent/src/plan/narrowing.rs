@@ -1,13 +1,13 @@
 //! Pods whose identities have stopped applying to some destinations, or to all.
 //!
 //! Our nftables rules and conntrack keep masquerade away from a pod's connections. If the maps
-//! stopped translating those first, they would leave with the pod's private address. So a pod keeps
-//! its old entries until netfilter has let go of them.
+//! stopped translating those first, they would leave with the pod's private address. So a pod is
+//! blocked until netfilter has let go of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lodestone_ebpf::{PodLink, SnatMode};
+use lodestone_ebpf::{LocalPod, PodLink, SnatMode};
 use lodestone_netfilter::{Addresses, Policy};
 
 use super::pods::PodEntries;
@@ -47,7 +47,7 @@ impl Narrowings {
         self.by_link.get(&link).is_some_and(|narrowing| narrowing.revision > self.followed)
     }
 
-    /// Undoes each narrowing in `planned` that netfilter has yet to follow.
+    /// Blocks each pod whose narrowing in `planned` netfilter has yet to follow.
     pub fn defer(&mut self, planned: &mut PodEntries, written: &PodEntries) {
         let mut earlier = std::mem::take(&mut self.by_link);
         let live = BTreeSet::from_iter(planned.pods.values().map(|pod| pod.link));
@@ -60,7 +60,7 @@ impl Narrowings {
                 });
             self.by_link.insert(*link, narrowing);
             if self.is_deferred(*link) {
-                keep_scope(*link, old, planned, written);
+                block(*link, old, planned, written);
             }
         }
         self.ended += earlier.len() as u64;
@@ -92,13 +92,14 @@ fn kept(link: u32, planned: &PodEntries, written: &PodEntries) -> Option<Arc<Add
     (kept != *old).then(|| kept.into())
 }
 
-fn keep_scope(link: u32, old: &PodLink, planned: &mut PodEntries, written: &PodEntries) {
-    let PodLink { has_destinations, applies_by_default, list, .. } = *old;
+/// Drops the pod's packets to and from all its old destinations. A reply that was let in would leave
+/// a conntrack entry of its own, under which the pod's next packets would not be masqueraded.
+fn block(link: u32, old: &PodLink, planned: &mut PodEntries, written: &PodEntries) {
+    for pod in planned.pods.values_mut().filter(|pod| pod.link == link) {
+        *pod = LocalPod { snat: SnatMode::BLOCKED, ..LocalPod::ordinary(link, pod.routed_on) };
+    }
     planned.lists.extend(written.list_of(link).map(|list| (old.destinations(link), list.clone())));
-    let new = planned.links.entry(link).or_insert_with(|| {
-        let own = planned.pods.values_mut().filter(|pod| pod.link == link);
-        own.for_each(|pod| pod.snat = SnatMode::BLOCKED);
-        *old
-    });
+    let PodLink { has_destinations, applies_by_default, list, .. } = *old;
+    let new = planned.links.entry(link).or_insert(*old);
     *new = PodLink { has_destinations, applies_by_default, list, ..*new };
 }

@@ -136,7 +136,9 @@ pub fn plan(
         if let Some((snat, public, grant)) = found
             && let Some(counters) = counters(&public)
         {
-            *entry = LocalPod { snat, counters, grant, leaves_as: public, ..*entry };
+            let has_destinations = entries.links[&entry.link].has_destinations.into();
+            *entry =
+                LocalPod { snat, counters, grant, has_destinations, leaves_as: public, ..*entry };
         }
     }
     entries

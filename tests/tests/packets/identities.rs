@@ -11,7 +11,8 @@ use lodestone_proto::agent::{self as wire, pod::Mode};
 use crate::build::{Body, Packet, ends_of, node_mac, packet, tcp, too_big, udp};
 use crate::network::pod_link;
 use crate::rig::{
-    LIMITS, NodeWithPods, Outcome, VARIANTS, identity, in_each_variant, reply_to, with_ports,
+    LIMITS, NodeWithPods, Outcome, VARIANTS, identity, in_each_variant, reply_to, snapshot,
+    with_ports,
 };
 use crate::table::{check, from_wire};
 
@@ -185,6 +186,26 @@ fn an_identity_applies_only_to_its_destinations() {
             let to_a_pod = udp(pod, s.pod(3));
             assert_eq!(s.send(2, &to_a_pod), Ok((pod_link(3), to_a_pod.ttl(59).network())));
         }
+    });
+}
+
+#[test]
+fn a_destination_that_an_identity_loses_gets_no_more_replies_in() {
+    in_each_variant(|mut s| {
+        let (sent, public) = (udp(s.pod(2), s.remote), s.v.public(128));
+        let pod = identity(2, Mode::Shared, &[public]);
+        s.set(&[s.shared(128)], vec![pod.clone()]);
+        let reply = udp(s.remote, s.leaves_on_our_block(2, &sent, public)).bytes();
+        assert!(!matches!(s.node.receive(&reply), Outcome::Dropped(_)));
+
+        let excluded_destinations = vec![ipnet::IpNet::from(s.remote.ip()).to_string()];
+        let pods = vec![wire::Pod { excluded_destinations, ..pod }];
+        s.node.programmer.accept(wire::Update { pods, ..snapshot(&[s.shared(128)]) });
+        s.node.program();
+        assert!(matches!(s.node.receive(&reply), Outcome::Dropped(_)), "while netfilter follows");
+        s.node.follow_narrowings();
+        assert!(matches!(s.node.receive(&reply), Outcome::Dropped(_)), "afterwards");
+        s.leaves_as(2, sent.clone(), sent);
     });
 }
 

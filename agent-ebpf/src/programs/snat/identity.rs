@@ -36,6 +36,11 @@ pub fn scope(link: u32, pod: &PodLink, dst: &Ip) -> Scope {
     }
 }
 
+#[inline(never)]
+pub fn excludes(pod: &LocalPod, dst: &Ip) -> bool {
+    get(&POD_LINKS, &pod.link).is_some_and(|link| scope(pod.link, link, dst) == Scope::Excluded)
+}
+
 /// Whether an identity applies to a packet at the uplink. `pod` is set if the packet's source is the
 /// address of a pod with an identity.
 #[inline(never)]

@@ -5,6 +5,7 @@
 
 use lodestone_ebpf::{Blocks, DropReason, FlowRole, Ip, LocalPod, Port, Tuple};
 
+use super::identity;
 use crate::conntrack::{self, FlowEntry};
 use crate::maps::{BLOCKS, MAPPINGS, borrow_mut, copied, local_pod};
 use crate::packet::{Frame, Packet, PacketKind, Ports, Skb};
@@ -81,8 +82,11 @@ pub fn inbound(packet: &mut Packet) -> Result<(), DropReason> {
     // The pod may have lost the identity, or its address may be another tenant's by now.
     let is_the_originator =
         |pod: &LocalPod| pod.grant == flow.checked && pod.leaves_as.is(&packet.tuple.dst);
-    if !local_pod(&flow.to.dst).is_some_and(is_the_originator) {
-        return Err(DropReason::EndpointGone);
+    let pod = local_pod(&flow.to.dst).filter(|pod| is_the_originator(pod));
+    let pod = pod.ok_or(DropReason::EndpointGone)?;
+    // The pod's answer would be neither translated nor masqueraded.
+    if pod.has_destinations != 0 && identity::excludes(pod, &flow.to.src) {
+        return Err(DropReason::Unsolicited);
     }
     if !conntrack::is_alive(&packet.tuple, &flow) {
         return Err(DropReason::Unsolicited);

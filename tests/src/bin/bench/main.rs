@@ -2,6 +2,7 @@
 
 mod bgp;
 mod bulk;
+mod busy;
 mod bystander;
 mod chart;
 mod deliver;
@@ -41,7 +42,7 @@ use crate::side_by_side::Testbed;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
 struct BenchArguments {
-    /// Without any, all but the `large` ones, `neighbour` and `soak`.
+    /// Without any, all but the `large` ones, `neighbour`, `busy` and `soak`.
     #[arg(ignore_case = true)]
     names: Vec<Benchmark>,
     #[arg(long)]
@@ -55,7 +56,7 @@ struct BenchArguments {
     /// How often `failover` cuts the holder in each case.
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(1..))]
     cuts: u8,
-    /// How long `soak` runs.
+    /// How long `busy` and `soak` run.
     #[arg(long, default_value_t = 20)]
     minutes: u16,
     /// Picks the faults of `soak`.
@@ -112,6 +113,8 @@ enum Benchmark {
     Switch,
     /// One tenant's reaction time, while another sits at every limit and rewrites its objects
     Neighbour,
+    /// False takeovers while every core is busy
+    Busy,
     /// Random faults under traffic
     Soak,
 }
@@ -140,7 +143,7 @@ fn run(arguments: &BenchArguments, report: &mut Report) -> Result<()> {
     let wants = |one| {
         names.contains(&one)
             || names.is_empty()
-                && !matches!(one, Large | LargeTunnel | LargeEgress | Neighbour | Soak)
+                && !matches!(one, Large | LargeTunnel | LargeEgress | Neighbour | Busy | Soak)
     };
 
     if [Large, LargeTunnel, LargeEgress].into_iter().any(wants) {
@@ -228,6 +231,9 @@ fn run(arguments: &BenchArguments, report: &mut Report) -> Result<()> {
     }
     if wants(Neighbour) {
         in_lab(neighbour::lab(), async || report.add(Neighbour, neighbour::run().await?))?;
+    }
+    if wants(Busy) {
+        in_lab(Options::default(), async || report.add(Busy, busy::run(*minutes).await?))?;
     }
     if wants(Soak) {
         let duration = Duration::from_mins((*minutes).into());
