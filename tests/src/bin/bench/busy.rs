@@ -23,7 +23,11 @@ pub async fn run(minutes: u16) -> Result<Vec<Row>> {
     let mut traffic = workloads.open_connections(100).await;
 
     for _ in 0..THREADS_PER_CORE * thread::available_parallelism()?.get() {
-        thread::spawn(|| while !IS_OVER.load(Relaxed) {});
+        thread::spawn(|| {
+            while !IS_OVER.load(Relaxed) {
+                std::hint::spin_loop();
+            }
+        });
     }
     traffic.survive("Every core is busy", sleep(Duration::from_mins(minutes.into()))).await;
     IS_OVER.store(true, Relaxed);
