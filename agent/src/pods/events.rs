@@ -6,9 +6,9 @@ use std::thread;
 use anyhow::{Context, Result};
 use inotify::{Inotify, WatchMask};
 use lodestone_cni::Attachment;
+use lodestone_netfilter::Policy;
 use tokio::sync::{mpsc, watch};
 
-use super::masquerade::Flush;
 use crate::programmer::PodState;
 
 pub enum Event {
@@ -21,6 +21,12 @@ pub enum Event {
     RecordsChanged,
     /// Something has changed where our hook is installed.
     InstallChanged,
+}
+
+/// The outcome of clearing conntrack's stale entries.
+pub enum Flush {
+    Done { narrowings: u64 },
+    Failed { why: String, unflushed: Vec<Policy> },
 }
 
 /// A pod that waits to start.

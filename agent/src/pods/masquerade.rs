@@ -8,7 +8,7 @@ use lodestone_netfilter::table::{self, Dropped, Table};
 use lodestone_netfilter::{Policy, conntrack};
 use tokio::sync::mpsc;
 
-use super::events::Event;
+use super::events::{Event, Flush};
 use crate::programmer::Programmer;
 
 /// How long after a change masqueraded packets are expected, as the maps and the rules cannot change
@@ -31,12 +31,6 @@ pub struct MasqueradeExemption {
     /// The revision of the narrowings when the last flush began.
     flushed_for: u64,
     flush_failure: Option<String>,
-}
-
-/// The outcome of clearing conntrack's stale entries.
-pub enum Flush {
-    Done { narrowings: u64 },
-    Failed { why: String, unflushed: Vec<Policy> },
 }
 
 impl MasqueradeExemption {

@@ -1,32 +1,16 @@
 //! Bringing one address's entries up to date, in slices, so that an address with thousands of ports
 //! holds up neither the other addresses nor a takeover.
 
-use std::iter::Peekable;
 use std::mem;
 
 use anyhow::Result;
 use lodestone_ebpf::{Ip, NodeSlot, PublicAddress, Tick};
 
+use super::records::{AddressWrite, Phase};
 use super::{Programmed, Programmer, plan_inputs};
-use crate::datapath::Steps;
 use crate::desired::DesiredAddress;
-use crate::plan::address::{self, AddressPlan};
+use crate::plan::address;
 use crate::plan::ports::{PortEntries, PortPlan, PortPlanner};
-
-/// It may be dropped at any point, since every step leaves the maps safe for packets. It must be
-/// dropped when the address or anything that its plan reads has changed.
-pub(super) struct AddressWrite {
-    pub ip: Ip,
-    /// `None` if the address is being removed.
-    plan: Option<AddressPlan>,
-    entry: PublicAddress,
-    phase: Phase,
-}
-
-enum Phase {
-    Planning(PortPlan),
-    Writing(Peekable<Steps>),
-}
 
 /// What the maps hold once a write has ended, and why the address is not fully served.
 pub(super) type Outcome = (Option<Programmed>, Option<String>);

@@ -6,7 +6,8 @@ use anyhow::Result;
 use ipnet::IpNet;
 use lodestone_ebpf::{Ip, Tick};
 
-use super::address_write::{AddressWrite, Outcome};
+use super::address_write::Outcome;
+use super::records::AddressWrite;
 use super::{Programmed, Programmer, Written, plan_inputs};
 use crate::desired::DesiredAddress;
 use crate::plan::address;

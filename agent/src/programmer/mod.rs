@@ -22,10 +22,9 @@ use anyhow::Result;
 use lodestone_ebpf::{Ip, Mac, NodeSlot, Tick};
 use lodestone_proto::agent as wire;
 
-use self::address_write::AddressWrite;
 pub(crate) use self::pods::PodState;
 pub use self::records::Programmed;
-use self::records::{AddressRecords, PodRecords};
+use self::records::{AddressRecords, AddressWrite, PodRecords};
 use crate::datapath::{Fill, Tables};
 use crate::desired::{Changes, Desired, DesiredAddress};
 use crate::host::{self, Host, Routes};

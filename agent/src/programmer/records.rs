@@ -1,14 +1,17 @@
 //! What the programmer remembers about the addresses and pods that it has written.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::Peekable;
 
 use ipnet::IpNet;
-use lodestone_ebpf::Ip;
+use lodestone_ebpf::{Ip, PublicAddress};
 
-use crate::plan::address::Attraction;
+use crate::datapath::Steps;
+use crate::plan::address::{AddressPlan, Attraction};
 use crate::plan::egress_route::PublicSegment;
 use crate::plan::narrowing::Narrowings;
 use crate::plan::pods::PodEntries;
+use crate::plan::ports::PortPlan;
 use crate::util::RefCounts;
 
 /// A public address as the maps hold it.
@@ -20,6 +23,21 @@ pub struct Programmed {
     pub(super) segment: Option<PublicSegment>,
     /// How many of the address's port blocks this node has.
     pub blocks: u32,
+}
+
+/// The write of one address. It may be dropped at any point, since every step leaves the maps safe
+/// for packets. It must be dropped when the address or anything that its plan reads has changed.
+pub(super) struct AddressWrite {
+    pub ip: Ip,
+    /// `None` if the address is being removed.
+    pub plan: Option<AddressPlan>,
+    pub entry: PublicAddress,
+    pub phase: Phase,
+}
+
+pub(super) enum Phase {
+    Planning(PortPlan),
+    Writing(Peekable<Steps>),
 }
 
 #[derive(Default)]
